@@ -1,0 +1,1 @@
+"""Expressions: the nodes, their exact simplification, traversal and derivatives."""

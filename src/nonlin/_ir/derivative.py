@@ -1,0 +1,177 @@
+"""Forward-mode differentiation. Every rule is written in differentiable primitives, so any order follows.
+
+A tangent that is zero on a flat piece has the form select(flat, 0, live). Products keep that form, so that no
+infinite or NaN factor, the incoming gradient included, can reach a flat piece.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+
+from nonlin._ir import primitives as p
+from nonlin._ir.expr import FALSE, ONE, TRUE, ZERO, Expr, Real, apply, real, select
+from nonlin._ir.walk import INPUTS, topological, transform
+
+
+def _split(expr: Expr, depth: int = 16) -> tuple[Expr, Expr]:
+    """(where `expr` is a literal zero, its value elsewhere), looking through `depth` nested selects."""
+    if expr.op == "const" and expr.attr == 0:
+        return TRUE, ZERO
+    if expr.op != "select" or not depth:
+        return FALSE, expr
+    test = expr.args[0]
+    (flat_a, a), (flat_b, b) = (_split(arm, depth - 1) for arm in expr.args[1:])
+    return select(test, flat_a, flat_b), b if flat_a is TRUE else a if flat_b is TRUE else select(test, a, b)
+
+
+def _linear(f: Callable[[Expr], Expr], tangent: Expr) -> Expr:
+    flat, live = _split(tangent)
+    return ZERO if flat is TRUE else select(flat, ZERO, f(live))
+
+
+def product(a: Real, b: Real) -> Expr:
+    (flat_a, live_a), (flat_b, live_b) = _split(real(a)), _split(real(b))
+    return select(flat_a | flat_b, ZERO, live_a * live_b)
+
+
+def total(*terms: Expr) -> Expr:
+    return reduce(_add, terms, ZERO)
+
+
+def _add(a: Expr, b: Expr) -> Expr:
+    (flat_a, live_a), (flat_b, live_b) = _split(a), _split(b)
+    if flat_a is TRUE or flat_b is TRUE:
+        return b if flat_a is TRUE else a
+    if flat_a is not flat_b:
+        return select(flat_a & flat_b, ZERO, a + b)
+    if live_a.op == live_b.op and live_a.op in p.SCALED and live_a.args[1] is live_b.args[1]:
+        # Add the factors, not the products: one rounding fewer ahead of any cancellation.
+        return select(flat_a, ZERO, apply(live_a.op, live_a.args[0] + live_b.args[0], live_a.args[1]))
+    return select(flat_a, ZERO, live_a + live_b)
+
+
+def _minus(tangent: Expr) -> Expr:
+    return _linear(Expr.__neg__, tangent)
+
+
+def _over(tangent: Expr, divisor: Expr) -> Expr:
+    return _linear(lambda live: live / divisor, tangent)
+
+
+def _scaled(primitive: Callable[[Expr, Expr], Expr], factor: Expr, u: Expr) -> Expr:
+    return _linear(lambda live: primitive(live, u), factor)
+
+
+def _times(k: Expr, tangent: Expr) -> Expr:
+    return _linear(lambda live: k * live if live.op == "const" else apply("times", k, live), tangent)
+
+
+def _sign(x: Expr) -> Expr:
+    return select(x > 0, 1, select(x < 0, -1, p.stop(x)))
+
+
+def _gate(y: Expr, a: Expr, u: Expr, da: Expr, du: Expr) -> Expr:
+    terms = total(_scaled(p.gate, da, u), _scaled(p.bell, product(a, du), u))
+    if da is ZERO or du is ZERO:
+        return terms
+    # Factored, σ(u)·(a′ + a·u′·σ(−u)) is the more accurate value; the sum has the more accurate derivatives.
+    factored = _scaled(p.gate, total(da, _scaled(p.gate, product(a, du), -u)), u)
+    return _linear(lambda live: p.surrogate(live, terms), factored)
+
+
+def _half_tanh(u: Expr) -> Expr:
+    doubled = u.op == "mul" and u.args[0].op == "const" and u.args[0].attr == 2
+    return apply("tanh", u.args[1] if doubled else u / 2)
+
+
+_ERF_SLOPE = 2 / p.SQRT_PI
+_NORMAL_PEAK = 1 / (p.SQRT2 * p.SQRT_PI)
+
+# Each rule takes the node, its arguments, then their tangents.
+_RULES: dict[str, Callable[..., Expr]] = {
+    "add":          lambda y, a, b, da, db: total(da, db),
+    "sub":          lambda y, a, b, da, db: total(da, _minus(db)),
+    "mul":          lambda y, a, b, da, db: total(product(da, b), product(a, db)),
+    "times":        lambda y, k, x, dk, dx: total(product(dk, x), _times(k, dx)),
+    "times_plus":   lambda y, k, x, c, dk, dx, dc: total(product(dk, x), _times(k, dx), dc),
+    "fma":          lambda y, a, b, c, da, db, dc: total(product(da, b), product(a, db), dc),
+    "div":          lambda y, a, b, da, db: _over(total(da, _minus(product(y, db))), b),
+    "neg":          lambda y, x, dx: _minus(dx),
+    "abs":          lambda y, x, dx: product(_sign(x), dx),
+    "floor":        lambda y, x, dx: ZERO,
+    "round":        lambda y, x, dx: ZERO,
+    "stored":       lambda y, x, dx: dx,
+    "wide":         lambda y, x, dx: dx,
+    "sqrt":         lambda y, x, dx: _over(dx, 2 * y),
+    "root":         lambda y, x, b, dx, db: total(product(x / y, dx), _over(db, 2 * y)),
+    "pow":          lambda y, x, n, dx, dn: total(product(apply("times", n, x ** (n - 1)), dx),
+                                                  product(apply("times", y, apply("log", x)), dn)),
+    "log":          lambda y, x, dx: _over(dx, x),
+    "log1p":        lambda y, x, dx: _over(dx, 1 + x),
+    "tanh":         lambda y, x, dx: _scaled(p.bell, product(4, dx), 2 * x),
+    "tanhshrink":   lambda y, x, dx: product(apply("tanh", x) ** 2, dx),
+    "expm1_excess": lambda y, x, dx: _scaled(p.expm1, dx, x),
+    "erf":          lambda y, x, dx: _scaled(p.exp, product(_ERF_SLOPE, dx), -apply("wide", x * x)),
+    "erfc":         lambda y, x, dx: _scaled(p.exp, product(-_ERF_SLOPE, dx), -apply("wide", x * x)),
+    "sin":          lambda y, x, dx: product(apply("cos", x), dx),
+    "cos":          lambda y, x, dx: product(-apply("sin", x), dx),
+    "sin_squared":  lambda y, x, dx: product(apply("sin", 2 * x), dx),
+    "atan":         lambda y, x, dx: _over(dx, p.fma(x, x, 1)),
+    "exp":          lambda y, a, u, da, du: _scaled(p.exp, total(da, product(a, du)), u),
+    "expm1":        lambda y, a, u, da, du: total(_scaled(p.expm1, da, u), _scaled(p.exp, product(a, du), u)),
+    "gate":         _gate,
+    "bell":         lambda y, a, u, da, du: _scaled(p.bell, total(da, product(product(a, du), -_half_tanh(u))), u),
+    "gaussian":     lambda y, a, u, da, du: _scaled(p.gaussian, total(da, product(product(a, du), -u)), u),
+    "normal_cdf":   lambda y, a, u, da, du: total(_scaled(p.normal_cdf, da, u),
+                                                  _scaled(p.gaussian, product(product(_NORMAL_PEAK, du), a), u)),
+    "softplus_excess": lambda y, a, u, da, du: total(_scaled(p.softplus_excess, da, u),
+                                                     _scaled(p.gate, product(product(a, du), -_sign(u)), -abs(u))),
+}  # fmt: skip
+
+
+def _differentiated_arguments(expr: Expr) -> Sequence[Expr]:
+    match expr.op:
+        case "select" | "surrogate":
+            return expr.args[1:]
+        case "declared":
+            return (expr.args[0], *expr.args[1::2])
+        case "from_output":
+            return expr.args[:1]
+    return () if expr.op in INPUTS or expr.op == "stop" else expr.args
+
+
+def derivative(root: Expr, wrt: Expr) -> Expr:
+    """∂root/∂wrt, where `wrt` is an input."""
+
+    def tangent(expr: Expr, tangents: list[Expr]) -> Expr:
+        if expr is wrt:
+            return ONE
+        if all(each is ZERO for each in tangents):
+            return ZERO
+        match expr.op:
+            case "select":
+                return select(expr.args[0], *tangents)
+            case "surrogate" | "from_output":
+                return tangents[0]
+            case "declared":
+                return total(tangents[0], *map(product, expr.args[2::2], tangents[1:]))
+        return _RULES[expr.op](expr, *expr.args, *tangents)
+
+    return transform([root], tangent, _differentiated_arguments)[0]
+
+
+def flattened_by(slope: Expr, parameters: Sequence[Expr]) -> Expr:
+    """The condition under which a parameter that is 0 makes a flat piece of `slope`, as in leaky_relu(x, 0)."""
+    flat = {parameter: parameter == 0 for parameter in parameters}
+    for expr in topological([slope]):
+        args = [flat[arg] for arg in expr.args]
+        if expr.op in ("mul", "times"):
+            flat[expr] = args[0] | args[1]
+        elif expr.op in ("add", "sub"):
+            flat[expr] = args[0] & args[1]
+        elif expr.op in p.SCALED or expr.op in ("neg", "stop", "declared", "surrogate"):
+            flat[expr] = args[0]
+        elif expr.op == "select":
+            flat[expr] = select(expr.args[0], args[1], args[2])
+        else:
+            flat.setdefault(expr, FALSE)
+    return flat[slope]

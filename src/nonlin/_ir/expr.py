@@ -1,0 +1,280 @@
+"""The one node class. Nodes are interned, so equal expressions are the same object and sharing is free."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import operator
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Any, NoReturn, TypeAlias
+from weakref import WeakValueDictionary
+
+from nonlin._locks import ForkSafeLock
+
+Number: TypeAlias = float | Fraction
+
+COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
+CONDITIONS = COMPARISONS | {"and", "or", "not", "signbit", "truth", "flag"}
+
+_interned: WeakValueDictionary[tuple[Any, ...], Expr] = WeakValueDictionary()
+_intern_lock = ForkSafeLock()
+
+
+class FormulaError(TypeError):
+    """A formula did something that cannot be traced."""
+
+
+class Expr:
+    """A real number or a condition in a formula. Python's operators build larger expressions."""
+
+    __slots__ = ("__weakref__", "args", "attr", "op")
+    op: str
+    args: tuple[Expr, ...]
+    attr: Any
+
+    @property
+    def is_condition(self) -> bool:
+        return self.op in CONDITIONS
+
+    def __add__(self, other: Real) -> Expr:
+        return apply("add", self, other)
+
+    def __radd__(self, other: Real) -> Expr:
+        return apply("add", other, self)
+
+    def __sub__(self, other: Real) -> Expr:
+        return apply("sub", self, other)
+
+    def __rsub__(self, other: Real) -> Expr:
+        return apply("sub", other, self)
+
+    def __mul__(self, other: Real) -> Expr:
+        return apply("mul", self, other)
+
+    def __rmul__(self, other: Real) -> Expr:
+        return apply("mul", other, self)
+
+    def __truediv__(self, other: Real) -> Expr:
+        return apply("div", self, other)
+
+    def __rtruediv__(self, other: Real) -> Expr:
+        return apply("div", other, self)
+
+    def __pow__(self, other: Real) -> Expr:
+        return power(self, other)
+
+    def __rpow__(self, other: Real) -> Expr:
+        return power(other, self)
+
+    def __neg__(self) -> Expr:
+        return apply("neg", self)
+
+    def __pos__(self) -> Expr:
+        return real(self)
+
+    def __abs__(self) -> Expr:
+        return apply("abs", self)
+
+    def __lt__(self, other: Real) -> Expr:
+        return apply("lt", self, other)
+
+    def __le__(self, other: Real) -> Expr:
+        return apply("le", self, other)
+
+    def __gt__(self, other: Real) -> Expr:
+        return apply("lt", other, self)
+
+    def __ge__(self, other: Real) -> Expr:
+        return apply("le", other, self)
+
+    def __eq__(self, other: Real) -> Expr:  # type: ignore[override]
+        return apply("eq", self, other)
+
+    def __ne__(self, other: Real) -> Expr:  # type: ignore[override]
+        return apply("ne", self, other)
+
+    def __and__(self, other: Expr | bool) -> Expr:
+        return apply("and", self, other)
+
+    def __or__(self, other: Expr | bool) -> Expr:
+        return apply("or", self, other)
+
+    def __invert__(self) -> Expr:
+        return apply("not", self)
+
+    __rand__ = __and__
+    __ror__ = __or__
+    __hash__ = object.__hash__
+
+    def __bool__(self) -> NoReturn:
+        raise FormulaError(
+            "a formula runs once for all elements, so it cannot branch on one: write m.where(x > 0, a, b) for `if`, "
+            "&, | and ~ for `and`, `or` and `not`, and m.maximum and m.minimum for max and min"
+        )
+
+    def __repr__(self) -> str:
+        return f"<Expr {self.op}>" if self.args else f"<Expr {self.attr}>"
+
+
+Real: TypeAlias = Expr | float | Fraction
+
+
+def node(op: str, args: tuple[Expr, ...] = (), attr: Any = None) -> Expr:
+    """The interned node, as given. Floats are keyed by their bits, since 0.0 == -0.0 and NaN != NaN."""
+    key = (op, attr.hex() if isinstance(attr, float) else attr, *map(id, args))
+    with _intern_lock:
+        found = _interned.get(key)
+        if found is None:
+            found = _interned[key] = Expr()
+            found.op, found.args, found.attr = op, args, attr
+        return found
+
+
+def const(value: Number) -> Expr:
+    """A constant. One that no float holds stays a Fraction until the compute type is known."""
+    if not isinstance(value, Fraction):
+        return node("const", attr=float(value))
+    if value and not 1e-320 < abs(value) < 1e308:
+        return const((math.inf if abs(value) > 2**1024 - 2**971 else float(abs(value))) * (1 if value > 0 else -1))
+    exact_as_float = float(value) == value or value.denominator.bit_length() > 2048
+    return node("const", attr=float(value) if exact_as_float else value)
+
+
+def variable(name: str) -> Expr:
+    return node("var", attr=name)
+
+
+def flag(name: str) -> Expr:
+    """An input that is a condition: one bit of a mask."""
+    return node("flag", attr=name)
+
+
+ZERO, ONE, MINUS_ONE = const(0), const(1), const(-1)
+TRUE, FALSE = node("truth", attr=True), node("truth", attr=False)
+
+
+def real(value: Any) -> Expr:
+    """`value` as a real expression. A condition counts as 1 or 0."""
+    if isinstance(value, Expr):
+        return select(value, ONE, ZERO) if value.is_condition else value
+    if isinstance(value, numbers.Real):
+        return const(value if isinstance(value, Fraction) else float(value))
+    raise FormulaError(
+        f"a formula works on its arguments and on Python numbers, got {type(value).__name__}: "
+        "make an array an argument of the formula and pass it in the call"
+    )
+
+
+def condition(value: Any) -> Expr:
+    if isinstance(value, bool):
+        return TRUE if value else FALSE
+    if isinstance(value, Expr) and value.is_condition:
+        return value
+    raise FormulaError("expected a condition such as x > 0; & and | bind tighter than >, so write (x > 0) & (x < 1)")
+
+
+def apply(op: str, *operands: Any, attr: Any = None) -> Expr:
+    """The node for `op`, after those simplifications that are exact for every input, NaN and ±inf included."""
+    if op == "select":
+        return select(*operands)
+    if op in ("and", "or", "not"):
+        return _logic(op, *map(condition, operands))
+    args = tuple(map(real, operands))
+    simpler = _fold(op, args) if all(arg.op == "const" for arg in args) else None
+    if simpler is None:
+        simpler = _identity(op, args)
+    return node(op, args, attr) if simpler is None else simpler
+
+
+def select(test: Any, if_true: Any, if_false: Any) -> Expr:
+    test = condition(test)
+    if test.op == "not":
+        return select(test.args[0], if_false, if_true)
+    if all(isinstance(arm, Expr) and arm.is_condition for arm in (if_true, if_false)):
+        return _select_condition(test, if_true, if_false)
+    a, b = real(if_true), real(if_false)
+    if a.op == "select" and a.args[0] is test:
+        a = a.args[1]
+    if b.op == "select" and b.args[0] is test:
+        b = b.args[2]
+    if test is TRUE or a is b:
+        return a
+    return b if test is FALSE else node("select", (test, a, b))
+
+
+def power(base: Real, exponent: Real) -> Expr:
+    """Small whole and half exponents become products and a root, which keep their accuracy and negative bases."""
+    base, exponent = real(base), real(exponent)
+    n = exponent.attr
+    if exponent.op != "const" or not abs(n) <= 64 or 2 * n != int(2 * n):
+        return apply("pow", base, exponent)
+    if n < 0:
+        return (1 / base) ** -n if n == int(n) else apply("pow", base, exponent)
+    if n != int(n):
+        return apply("sqrt", base) if n == 0.5 else apply("pow", base, exponent)
+    if n < 2:
+        return base if n else ONE
+    root: Expr = base ** (n // 2)
+    return root * root * base if n % 2 else root * root
+
+
+_EXACT: dict[str, Callable[..., Any]] = {
+    "add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv,
+    "neg": operator.neg, "abs": abs, "lt": operator.lt, "le": operator.le, "eq": operator.eq, "ne": operator.ne,
+}  # fmt: skip
+
+
+def _fold(op: str, args: tuple[Expr, ...]) -> Expr | None:
+    values = [arg.attr for arg in args]
+    if op not in _EXACT or (op == "div" and values[1] == 0):
+        return None
+    if op in COMPARISONS:
+        return condition(_EXACT[op](*values))
+    if all(math.isfinite(value) for value in values) and (exact := _EXACT[op](*map(Fraction, values))):
+        return const(exact)
+    return const(_EXACT[op](*map(float, values)))  # floats know the sign of a zero
+
+
+def _identity(op: str, args: tuple[Expr, ...]) -> Expr | None:
+    a, b = args[0], args[-1]
+    match op:
+        case "neg" if a.op == "neg":
+            return a.args[0]
+        case "abs" if a.op in ("neg", "abs"):
+            return abs(a.args[0])
+        case "signbit" if a.op in ("neg", "abs"):
+            return ~apply("signbit", a.args[0]) if a.op == "neg" else FALSE
+        case "sub" if b is ZERO:
+            return a
+        case "mul" if b.op == "const" and a.op != "const":
+            return b * a
+        case "mul" if a is ONE or a is MINUS_ONE:
+            return b if a is ONE else -b
+        case "div" if b.op == "const" and 2.0**-64 <= abs(b.attr) <= 2.0**64 and _is_power_of_two(b.attr):
+            return 1 / b * a
+    return None
+
+
+def _is_power_of_two(value: Number) -> bool:
+    return isinstance(value, float) and abs(math.frexp(value)[0]) == 0.5
+
+
+def _logic(op: str, *args: Expr) -> Expr:
+    a, b = args[0], args[-1]
+    if op == "not":
+        if a.op == "truth":
+            return condition(not a.attr)
+        return a.args[0] if a.op == "not" else node(op, args)
+    neutral, decisive = (TRUE, FALSE) if op == "and" else (FALSE, TRUE)
+    if a is decisive or b is neutral or a is b:
+        return a
+    return b if b is decisive or a is neutral else node(op, args)
+
+
+def _select_condition(test: Expr, a: Expr, b: Expr) -> Expr:
+    if a is b:
+        return a
+    if a is TRUE or b is TRUE:
+        return test | b if a is TRUE else ~test | a
+    return (test & a) | (~test & b)

@@ -1,0 +1,317 @@
+"""The functions that formulas are written in: ``from nonlin import math as m``.
+
+They take a formula's arguments and Python numbers, and have stable derivatives of every order. Arithmetic, ``**``,
+comparisons, ``&``, ``|`` and ``~`` are Python's own operators.
+
+Several take ``times``, a factor for the result. ``m.sigmoid(u, times=x)`` is x·σ(u), but it stays accurate where σ(u)
+alone underflows, and it is 0 where σ(u) has vanished even if x is infinite.
+"""
+
+from __future__ import annotations
+
+import builtins as _builtins
+from collections.abc import Mapping
+from fractions import Fraction
+from typing import Any
+
+from nonlin._ir import primitives as _p
+from nonlin._ir import tracing as _tracing
+from nonlin._ir import walk as _walk
+from nonlin._ir.expr import Expr, Real
+from nonlin._ir.expr import apply as _apply
+from nonlin._ir.expr import condition as _condition
+from nonlin._ir.expr import node as _node
+from nonlin._ir.expr import real as _real
+
+__all__ = [
+    "Expr",
+    "Real",
+    "abs",
+    "atan",
+    "clip",
+    "constant",
+    "cos",
+    "e",
+    "erf",
+    "erfc",
+    "exp",
+    "expm1",
+    "expm1_minus_x",
+    "floor",
+    "fma",
+    "from_output",
+    "halves",
+    "inf",
+    "log",
+    "log1p",
+    "maximum",
+    "minimum",
+    "normal_cdf",
+    "pi",
+    "pow",
+    "require",
+    "round",
+    "rsqrt",
+    "scale",
+    "sigmoid",
+    "sign",
+    "sin",
+    "sin_squared",
+    "softplus",
+    "sqrt",
+    "sqrt_square_plus",
+    "stop_gradient",
+    "stored",
+    "surrogate",
+    "tanh",
+    "uniform",
+    "where",
+    "wide",
+    "with_derivative",
+    "x_minus_tanh",
+]
+
+pi = float(_p.PI)
+e = 2.718281828459045
+inf = float("inf")
+
+
+def constant(digits: str) -> Fraction:
+    """A decimal constant that keeps all its digits until it is rounded to the compute type, or split by `wide`."""
+    return Fraction(digits)
+
+
+# Pieces
+
+
+def where(condition: Expr | bool, if_true: Real, if_false: Real) -> Expr:
+    """One of two values. NaN or overflow in the one not taken reaches neither the result nor its gradient."""
+    return _apply("select", condition, if_true, if_false)
+
+
+def abs(x: Real) -> Expr:
+    """|x|, with slope 0 at 0."""
+    return _builtins.abs(_real(x))
+
+
+def sign(x: Real) -> Expr:
+    """−1, 0 or 1; NaN for NaN."""
+    x = _real(x)
+    return where(x > 0, 1, where(x < 0, -1, _p.stop(x)))
+
+
+def maximum(a: Real, b: Real) -> Expr:
+    """The larger, or NaN if either is. At a tie the gradient goes to a constant, or else to `b`."""
+    a, b = _tie_order(a, b)
+    return where(a <= b, b, a) if b.op == "const" else where((a <= b) | (b != b), b, a)
+
+
+def minimum(a: Real, b: Real) -> Expr:
+    """The smaller, or NaN if either is. At a tie the gradient goes to a constant, or else to `b`."""
+    a, b = _tie_order(a, b)
+    return where(a >= b, b, a) if b.op == "const" else where((a >= b) | (b != b), b, a)
+
+
+def _tie_order(a: Real, b: Real) -> tuple[Expr, Expr]:
+    a, b = _real(a), _real(b)
+    return (b, a) if a.op == "const" else (a, b)
+
+
+def clip(x: Real, low: Real | None = None, high: Real | None = None) -> Expr:
+    """x limited to [low, high], with slope 0 at both ends."""
+    x = _real(x) if low is None else maximum(x, low)
+    return x if high is None else minimum(x, high)
+
+
+def floor(x: Real) -> Expr:
+    """The largest whole number not above x."""
+    return _apply("floor", x)
+
+
+def round(x: Real) -> Expr:
+    """The nearest whole number; ties go to the even one."""
+    return _apply("round", x)
+
+
+# Arithmetic
+
+
+def fma(a: Real, b: Real, c: Real) -> Expr:
+    """a·b + c, rounded once."""
+    return _p.fma(a, b, c)
+
+
+def scale(k: Real, x: Real, *, plus: Real | None = None) -> Expr:
+    """k·x, but 0 when k is 0 and x is infinite: the limit of a slope that may be zero. `plus` is added unrounded."""
+    return _apply("times", k, x) if plus is None else _apply("times_plus", k, x, plus)
+
+
+def pow(x: Real, exponent: Real) -> Expr:
+    """x ** exponent."""
+    return _real(x) ** exponent
+
+
+def sqrt(x: Real) -> Expr:
+    """√x."""
+    return _apply("sqrt", x)
+
+
+def rsqrt(x: Real) -> Expr:
+    """1/√x."""
+    return 1 / sqrt(x)
+
+
+def sqrt_square_plus(x: Real, b: Real) -> Expr:
+    """√(x² + b), without overflow or underflow in x²."""
+    return _apply("root", x, b)
+
+
+def wide(u: Real) -> Expr:
+    """u, with its sums and products carried in twice the compute type's precision.
+
+    As the argument of an exponential or a sine, which magnify its rounding |u| times, it is never rounded at all.
+    """
+    return _apply("wide", u)
+
+
+def stored(x: Real) -> Expr:
+    """x rounded to the dtype of the result, for comparison with a saved output."""
+    return _apply("stored", x)
+
+
+# Transcendental functions
+
+
+def exp(u: Real, *, times: Real = 1) -> Expr:
+    """eᵘ."""
+    return _p.exp(times, u)
+
+
+def expm1(u: Real, *, times: Real = 1) -> Expr:
+    """eᵘ − 1, accurate near 0."""
+    return _p.expm1(times, u)
+
+
+def expm1_minus_x(x: Real) -> Expr:
+    """eˣ − 1 − x, accurate near 0."""
+    return _apply("expm1_excess", x)
+
+
+def log(x: Real) -> Expr:
+    """The natural logarithm."""
+    return _apply("log", x)
+
+
+def log1p(x: Real) -> Expr:
+    """ln(1 + x), accurate near 0."""
+    return _apply("log1p", x)
+
+
+def sigmoid(u: Real, *, times: Real = 1) -> Expr:
+    """σ(u) = 1/(1 + e⁻ᵘ)."""
+    return _p.gate(times, u)
+
+
+def softplus(u: Real, *, times: Real = 1) -> Expr:
+    """ln(1 + eᵘ)."""
+    a, u = _real(times), _real(u)
+    ramp = where(u <= 0, 0, a * u)
+    slopes: list[tuple[Real, Real]] = [(u, _p.gate(a, u))]
+    if a.op != "const":
+        slopes.append((a, softplus(u)))
+    return _p.declared(_p.stop(ramp + _p.softplus_excess(a, u)), *slopes)
+
+
+def tanh(x: Real) -> Expr:
+    """The hyperbolic tangent."""
+    return _apply("tanh", x)
+
+
+def x_minus_tanh(x: Real) -> Expr:
+    """x − tanh(x), accurate near 0."""
+    return _apply("tanhshrink", x)
+
+
+def erf(x: Real) -> Expr:
+    """The error function."""
+    return _apply("erf", x)
+
+
+def erfc(x: Real) -> Expr:
+    """1 − erf(x), accurate for large x."""
+    return _apply("erfc", x)
+
+
+def normal_cdf(u: Real, *, times: Real = 1) -> Expr:
+    """Φ(u) = (1 + erf(u/√2))/2, accurate in the lower tail."""
+    return _p.normal_cdf(times, u)
+
+
+def sin(x: Real) -> Expr:
+    """The sine, for |x| up to 2²² (2⁴⁵ in float64). Beyond that, ±inf included, it is only bounded."""
+    return _apply("sin", x)
+
+
+def cos(x: Real) -> Expr:
+    """The cosine, over the range of `sin`."""
+    return _apply("cos", x)
+
+
+def sin_squared(x: Real) -> Expr:
+    """sin²(x), faster and more accurate than the product, over half the range of `sin`."""
+    return _apply("sin_squared", x)
+
+
+def atan(x: Real) -> Expr:
+    """The inverse tangent."""
+    return _apply("atan", x)
+
+
+# Declarations
+
+
+def stop_gradient(x: Real) -> Expr:
+    """x, with derivative 0."""
+    return _p.stop(x)
+
+
+def surrogate(value: Real, like: Real) -> Expr:
+    """`value`, differentiated as if it were `like`. ``surrogate(m.round(x), x)`` is a straight-through estimator."""
+    return _p.surrogate(value, like)
+
+
+def with_derivative(value: Real, slopes: Mapping[Any, Real]) -> Expr:
+    """`value`, with the given slope along each key. Higher derivatives come from differentiating the slopes.
+
+    The slopes stand for all of the value's dependence on the arguments that the keys involve. Any other argument is
+    differentiated as usual.
+    """
+    held = {argument: _p.stop(argument) for argument in _walk.inputs_of(map(_real, slopes))}
+    return _p.declared(_walk.substitute([_real(value)], held)[0], *slopes.items())
+
+
+def from_output(y: Expr, slopes: Mapping[Any, Real], when: Expr | bool = True) -> Expr:
+    """`y`, a formula's result, with its slope along each argument written in terms of `y` and the parameters.
+
+    This enables ``grad_from_output`` and ``save="output"`` for the parameters that satisfy `when`.
+    """
+    pairs = (_real(part) for pair in slopes.items() for part in pair)
+    return _node("from_output", (y, _condition(when), *pairs))
+
+
+def require(condition: Expr | bool, message: str) -> None:
+    """Make a call raise ValueError with `message` unless its parameters satisfy `condition`."""
+    _tracing.require(_condition(condition), message)
+
+
+def halves(x: Expr, dim: int = -1) -> tuple[Expr, Expr]:
+    """The first and second half of the argument `x` along an axis. Their gradients are packed into one array."""
+    return _p.halves(x, dim)
+
+
+def uniform(low: Real, high: Real) -> Expr:
+    """A fresh draw from [low, high] for each element, made by the array library's generator.
+
+    It is meant for a slope of the first argument's negative side, and may be 1 where that argument is positive.
+    """
+    return _apply("uniform", low, high)
