@@ -1,0 +1,54 @@
+"""Numbers carried as an unevaluated sum hi + lo, for arguments whose rounding an exponential would magnify."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from nonlin._ir.expr import ZERO, Expr, Number, const, select
+from nonlin._ir.primitives import fma
+from nonlin._numerics.machine import flip_sign
+from nonlin._numerics.precision import Precision
+
+
+class Pair(NamedTuple):
+    """Where `hi` is not finite, `lo` means nothing."""
+
+    hi: Expr
+    lo: Expr = ZERO
+
+    @staticmethod
+    def of_constant(value: Number, precision: Precision) -> Pair:
+        if not math.isfinite(precision.round(value)):
+            return Pair(const(precision.round(value)))
+        return Pair(*map(const, precision.split(value, 2)))
+
+    def negated(self) -> Pair:
+        return Pair(-self.hi, ZERO if self.lo is ZERO else -self.lo)
+
+    def minus_magnitude(self, precision: Precision) -> Pair:
+        """−|self|, the same nodes for a pair and its negation."""
+        if self.hi.op == "neg":
+            return self.negated().minus_magnitude(precision)
+        return Pair(-abs(self.hi), ZERO if self.lo is ZERO else -flip_sign(self.lo, self.hi, precision))
+
+    def plus(self, other: Pair) -> Pair:
+        hi = self.hi + other.hi
+        share = hi - self.hi
+        lo = (self.hi - (hi - share)) + (other.hi - share)  # Knuth's two-sum: exactly what `hi` lost
+        for term in (self.lo, other.lo):
+            lo = lo if term is ZERO else lo + term
+        return Pair(hi, lo)
+
+    def times(self, other: Pair) -> Pair:
+        hi = self.hi * other.hi
+        lo = fma(self.hi, other.hi, -hi)
+        for a, b in ((self.hi, other.lo), (other.hi, self.lo)):
+            lo = lo if b is ZERO else fma(a, b, lo)
+        return Pair(hi, lo)
+
+    def doubled(self) -> Pair:
+        return Pair(2 * self.hi, 2 * self.lo)
+
+    def rounded(self) -> Expr:
+        return self.hi if self.lo is ZERO else select(abs(self.lo) < math.inf, self.hi + self.lo, self.hi)

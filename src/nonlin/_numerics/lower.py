@@ -1,0 +1,132 @@
+"""Rewrite an expression into operations that IEEE 754 defines exactly.
+
+How a node is lowered depends on that node and the precision alone, never on what else the kernel computes, so a
+quantity has the same bits in every kernel that contains it.
+"""
+
+from collections.abc import Callable, Sequence
+
+from nonlin._ir.expr import ONE, Expr, apply, const, select
+from nonlin._ir.primitives import SCALED, fma
+from nonlin._ir.walk import evaluated_arguments, rebuild, topological, values_only
+from nonlin._numerics import exponential, logarithm, logistic, normal, trigonometric
+from nonlin._numerics.doubleword import Pair
+from nonlin._numerics.machine import at_least, at_most, shortcut
+from nonlin._numerics.precision import Precision
+
+
+def _finite_beside_zero(k: Expr, x: Expr, precision: Precision) -> Expr:
+    """x, made finite where k is 0."""
+    if k.op == "const" and k.attr != 0:
+        return x
+    finite = at_most(at_least(x, -precision.largest), precision.largest)
+    return shortcut(k == 0, select(k == 0, finite, x), x)
+
+
+def _root(x: Expr, b: Expr, precision: Precision) -> Expr:
+    """√(x² + b), rescaled by a power of two where the sum overflows or nears the subnormal range."""
+    step = 2.0 ** (precision.max_exponent * 3 // 4)
+    plain = fma(x, x, b)
+    large, small = plain > precision.largest, plain < precision.smallest_normal
+    odd = large | small
+    factor = shortcut(odd, select(large, 1 / step, select(small, step, 1)), ONE)
+    undo = shortcut(odd, select(large, step, select(small, 1 / step, 1)), ONE)
+    return undo * apply("sqrt", fma(factor * x, factor * x, factor * (factor * b)))
+
+
+_ROUTINES: dict[str, Callable[..., Expr]] = {
+    "times": lambda k, x, precision: k * _finite_beside_zero(k, x, precision),
+    "times_plus": lambda k, x, c, precision: fma(k, _finite_beside_zero(k, x, precision), c),
+    "root": _root,
+    "exp": exponential.exp,
+    "expm1": exponential.expm1,
+    "expm1_excess": exponential.expm1_excess,
+    "gate": logistic.gate,
+    "bell": logistic.bell,
+    "softplus_excess": logistic.softplus_excess,
+    "tanh": logistic.tanh,
+    "tanhshrink": logistic.tanhshrink,
+    "gaussian": normal.gaussian,
+    "normal_cdf": normal.normal_cdf,
+    "erf": normal.erf,
+    "erfc": normal.erfc,
+    "log": logarithm.log,
+    "log1p": logarithm.log1p,
+    "pow": logarithm.power,
+    "sin": trigonometric.sin,
+    "cos": trigonometric.cos,
+    "sin_squared": trigonometric.sin_squared,
+    "atan": trigonometric.atan,
+}
+_TAKE_A_PAIR = SCALED | {"sin", "cos", "sin_squared"}
+_WIDENED = frozenset({"add", "sub", "mul", "times", "neg", "wide"})
+
+
+class _Lowering:
+    def __init__(self, precision: Precision) -> None:
+        self.precision = precision
+        self.lowered: dict[Expr, Expr] = {}
+
+    def visit(self, expr: Expr) -> Expr:
+        args: list[Expr | Pair] = [self.lowered[arg] for arg in evaluated_arguments(expr)]
+        if expr.op in _ROUTINES:
+            if expr.op in _TAKE_A_PAIR:
+                args[-1] = self.argument(expr.args[-1])
+            return _ROUTINES[expr.op](*args, self.precision)
+        if expr.op == "const":
+            return const(self.precision.round(expr.attr))
+        if expr.op == "wide":
+            return self.widened(expr).rounded()
+        if expr.op == "add":
+            return self.sum(*expr.args)
+        return rebuild(expr, [self.lowered[arg] for arg in expr.args]) if args else expr
+
+    def sum(self, a: Expr, b: Expr) -> Expr:
+        """A scaled primitive ends in a product, which is not rounded before it is added to. Nothing else is fused."""
+        for term, other in ((b, a), (a, b)):
+            if term.op in SCALED and self.lowered[term].op == "mul":
+                return apply("fma", *self.lowered[term].args, self.lowered[other])
+        return self.lowered[a] + self.lowered[b]
+
+    def argument(self, u: Expr) -> Pair:
+        """The pair behind a `wide` node, seen through the negations and doublings that derivative rules add."""
+        if u.op == "neg":
+            return self.argument(u.args[0]).negated()
+        if u.op == "mul" and u.args[0] is const(2) and u.args[1].op == "wide":
+            return self.argument(u.args[1]).doubled()
+        if u.op != "wide":
+            return Pair(self.lowered[u])
+        return self.widened(u)
+
+    def widened(self, root: Expr) -> Pair:
+        if self.precision.has_spare_bits:
+            return Pair(self.lowered[root.args[0]])
+        pairs: dict[Expr, Pair] = {}
+        for expr in topological([root], lambda expr: expr.args if expr.op in _WIDENED else ()):
+            pairs[expr] = self.pair(expr, [pairs[arg] for arg in expr.args if expr.op in _WIDENED])
+        return pairs[root]
+
+    def pair(self, expr: Expr, args: list[Pair]) -> Pair:
+        match expr.op:
+            case "const":
+                return Pair.of_constant(expr.attr, self.precision)
+            case "wide":
+                return args[0]
+            case "neg":
+                return args[0].negated()
+            case "add" | "sub":
+                return args[0].plus(args[1] if expr.op == "add" else args[1].negated())
+            case "mul":
+                return args[0].times(args[1])
+            case "times":
+                k, x = args
+                return k.times(Pair(_finite_beside_zero(k.hi, x.hi, self.precision), x.lo))
+        return Pair(self.lowered[expr])
+
+
+def lower(roots: Sequence[Expr], precision: Precision) -> list[Expr]:
+    roots = values_only(roots)
+    lowering = _Lowering(precision)
+    for expr in topological(roots, evaluated_arguments):
+        lowering.lowered[expr] = lowering.visit(expr)
+    return [lowering.lowered[root] for root in roots]
