@@ -1,0 +1,5 @@
+"""The CPU backend: explicit LLVM vectors, compiled in memory and run on raw addresses.
+
+Three layers of native code serve a call. The runtime splits it into tasks for the threads. The walker turns strides,
+broadcasting and sums into contiguous runs. The kernel computes one contiguous run.
+"""

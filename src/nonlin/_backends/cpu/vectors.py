@@ -1,0 +1,136 @@
+"""Lowered operations and dtype conversions as LLVM vector instructions.
+
+Nothing here may become a call: the JIT has no libm and no compiler runtime, and an unresolved symbol ends the process.
+"""
+
+import struct
+
+from nonlin._backends.cpu.writer import Function, Value, mangled, vector
+from nonlin._ir.expr import Expr
+from nonlin._kernels import dtypes
+from nonlin._kernels.dtypes import DType
+
+_ARITHMETIC = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "and": "and", "or": "or"}
+_INTRINSICS = {"fma": "fma", "abs": "fabs", "sqrt": "sqrt", "floor": "floor", "round": "roundeven"}
+_BITWISE = {"bit_and": "and", "bit_xor": "xor", "bit_add": "add", "shift_left": "shl", "shift_right": "lshr"}
+_PREDICATES = {
+    "float": {"lt": "fcmp olt", "le": "fcmp ole", "eq": "fcmp oeq", "ne": "fcmp une"},
+    "int": {"lt": "icmp slt", "le": "icmp sle", "eq": "icmp eq", "ne": "icmp ne"},
+    "uint": {"lt": "icmp ult", "le": "icmp ule", "eq": "icmp eq", "ne": "icmp ne"},
+}
+
+
+def element_type(dtype: DType) -> str:
+    """How an element is held in memory. Both 16-bit floats are moved as integers."""
+    return {"float32": "float", "float64": "double", "number": "double"}.get(dtype.name, f"i{8 * dtype.size}")
+
+
+class Vectors:
+    """Emits operations on vectors of `lanes` elements of the compute type."""
+
+    def __init__(self, function: Function, lanes: int, compute: DType, result: DType) -> None:
+        self.f, self.lanes, self.compute, self.result = function, lanes, compute, result
+        self.real, self.bits = self.of(element_type(compute)), f"i{8 * compute.size}"
+
+    def of(self, element: str) -> str:
+        return vector(self.lanes, element)
+
+    def splat(self, element: str, literal: object) -> Value:
+        return Value(self.of(element), f"splat ({element} {literal})")
+
+    def constant(self, value: float) -> Value:
+        literal = f"0x{struct.pack('>d', value).hex()}" if self.compute.kind == "float" else int(value)
+        return self.splat(element_type(self.compute), literal)
+
+    def compare(self, instruction: str, a: Value, b: Value) -> Value:
+        return self.f.emit(self.of("i1"), f"{instruction} {a}, {b.name}")
+
+    def operation(self, expr: Expr, args: list[Value]) -> Value:
+        f, op = self.f, expr.op
+        if op in _ARITHMETIC:
+            return f.binary(_ARITHMETIC[op], *args)
+        if op in _INTRINSICS:
+            return self._intrinsic(_INTRINSICS[op], *args)
+        if op in _PREDICATES["float"]:
+            return self.compare(_PREDICATES[self.compute.kind][op], *args)
+        if op in _BITWISE:
+            words = [self._as(self.bits, arg) for arg in args]
+            other = words[1] if expr.attr is None else self.splat(self.bits, expr.attr)
+            return f.cast("bitcast", f.binary(_BITWISE[op], words[0], other), self.real)
+        match op:
+            case "const":
+                return self.constant(expr.attr)
+            case "bits":
+                return f.cast("bitcast", self.splat(self.bits, expr.attr), self.real)
+            case "truth":
+                return self.splat("i1", int(expr.attr))
+            case "neg":
+                return f.emit(self.real, f"fneg {args[0]}")
+            case "not":
+                return f.binary("xor", args[0], self.splat("i1", 1))
+            case "signbit":
+                return self.compare("icmp slt", self._as(self.bits, args[0]), self.splat(self.bits, 0))
+            case "select":
+                return f.select(*args)
+            case "stored":
+                return self.widen(self.narrow(args[0], self.result), self.result)
+        raise NotImplementedError(f"no CPU instruction for {op}")
+
+    def _intrinsic(self, name: str, *args: Value) -> Value:
+        return self.f.intrinsic(args[0].type, f"{name}.{mangled(args[0].type)}", *args)
+
+    def _as(self, element: str, value: Value) -> Value:
+        return self.f.cast("bitcast", value, self.of(element))
+
+    def _to(self, instruction: str, element: str, value: Value) -> Value:
+        return self.f.cast(instruction, value, self.of(element))
+
+    def _with(self, instruction: str, value: Value, literal: int) -> Value:
+        return self.f.binary(instruction, value, self.splat("i32", literal))
+
+    def widen(self, value: Value, dtype: DType) -> Value:
+        """From an element of `dtype` to the compute type."""
+        if dtype == self.compute:
+            return value
+        if dtype is dtypes.BFLOAT16:
+            value = self._as("float", self._with("shl", self._to("zext", "i32", value), 16))
+        elif dtype is dtypes.FLOAT16:
+            value = self._to("fpext", "float", self._as("half", value))
+        if self.compute.kind != "float":
+            return self._saturate(value, dtype)
+        if dtype.kind in ("int", "uint"):
+            return self.f.cast("sitofp" if dtype.kind == "int" else "uitofp", value, self.real)
+        return self.f.cast("fpext" if self.compute.size == 8 else "fptrunc", value, self.real)
+
+    def _saturate(self, value: Value, dtype: DType) -> Value:
+        """A bound for integer data: truncated toward zero, and limited to the data's range."""
+        if dtype.kind in ("int", "uint"):
+            value = self._to("sitofp" if dtype.kind == "int" else "uitofp", "double", value)
+        name = "fptosi" if self.compute.kind == "int" else "fptoui"
+        return self.f.intrinsic(self.real, f"{name}.sat.{mangled(self.real)}.{mangled(value.type)}", value)
+
+    def narrow(self, value: Value, dtype: DType) -> Value:
+        """From the compute type to an element of `dtype`, rounded once, to nearest even."""
+        if dtype == self.compute:
+            return value
+        if dtype.size >= 4:
+            return self._to("fpext" if dtype.size == 8 else "fptrunc", element_type(dtype), value)
+        if self.compute.size == 8:
+            value = self._round_to_odd(value)
+        if dtype is dtypes.FLOAT16:
+            return self._as("i16", self._to("fptrunc", "half", value))
+        word = self._as("i32", value)
+        tie_breaker = self._with("and", self._with("lshr", word, 16), 1)
+        rounded = self.f.binary("add", self._with("add", word, 0x7FFF), tie_breaker)
+        # The carry could turn a NaN with a full payload into a number. All ones is a NaN.
+        nan = self._to("sext", "i32", self.compare("fcmp uno", value, value))
+        return self._to("trunc", "i16", self._with("lshr", self.f.binary("or", rounded, nan), 16))
+
+    def _round_to_odd(self, value: Value) -> Value:
+        """float64 to float32, truncated with a sticky last bit, so that rounding again equals rounding once."""
+        nearest = self._to("fptrunc", "float", value)
+        back = self._to("fpext", "double", nearest)
+        overshot = self.compare("fcmp ogt", self._intrinsic("fabs", back), self._intrinsic("fabs", value))
+        truncated = self.f.binary("add", self._as("i32", nearest), self._to("sext", "i32", overshot))
+        inexact = self._to("zext", "i32", self.compare("fcmp one", back, value))
+        return self._as("float", self.f.binary("or", truncated, inexact))

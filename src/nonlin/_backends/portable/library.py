@@ -1,0 +1,64 @@
+"""What the portable backend needs of an array library."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from nonlin._kernels.dtypes import DType
+from nonlin._kernels.layout import broadcast_shape
+from nonlin._kernels.op import Op
+
+
+def shape_of(arg: Any) -> tuple[Any, ...]:
+    return tuple(getattr(arg, "shape", ()))
+
+
+class Library(ABC):
+    """Arithmetic, comparisons, &, | and ~ are the arrays' own operators. The defaults follow NumPy's names."""
+
+    def __init__(self, namespace: Any) -> None:
+        self.xp = namespace
+
+    @abstractmethod
+    def dtype_of(self, array: Any) -> DType: ...
+
+    @abstractmethod
+    def cast(self, value: Any, dtype: DType) -> Any:
+        """An array or a Python number as an array of `dtype`."""
+
+    @abstractmethod
+    def truncate(self, array: Any) -> Any:
+        """`array` with the lower half of each significand cleared. Returning it whole costs accuracy in the tails."""
+
+    def function(self, name: str) -> Any:
+        """One of abs, atan, cos, exp, expm1, floor, log, log1p, pow, round, sin, sqrt, tanh and where."""
+        return getattr(self.xp, {"atan": "arctan", "pow": "power"}.get(name, name))
+
+    def broadcast_shape(self, op: Op, args: Sequence[Any]) -> Any:
+        """What `broadcast` takes. A library whose shapes may be unknown or symbolic overrides this and `sum_like`."""
+        return broadcast_shape(op, [*map(shape_of, args)])
+
+    def halves(self, array: Any, axis: int) -> Sequence[Any]:
+        return list(self.xp.split(array, 2, axis))
+
+    def join(self, pieces: Sequence[Any], axis: int) -> Any:
+        return self.xp.concatenate(pieces, axis)
+
+    def broadcast(self, array: Any, shape: tuple[Any, ...]) -> Any:
+        return self.xp.broadcast_to(array, shape)
+
+    def sum_like(self, array: Any, model: Any) -> Any:
+        """`array` summed to the shape of the argument `model`."""
+        full, shape = shape_of(array), shape_of(model)
+        extra = len(full) - len(shape)
+        axes = tuple(axis for axis, size in enumerate(full) if axis < extra or size != shape[axis - extra])
+        return self.sum(array, axes, shape) if axes else array
+
+    def sum(self, array: Any, axes: tuple[int, ...], shape: tuple[Any, ...]) -> Any:
+        """The sum over `axes`, reshaped."""
+        return self.xp.reshape(self.xp.sum(array, axes), shape)
+
+
+def upper_half_mask(size: int) -> int:
+    """For `Library.truncate`: a signed mask that keeps 12 significant bits of a float32, or 26 of a float64."""
+    return -(1 << (12 if size == 4 else 27))

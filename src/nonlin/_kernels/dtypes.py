@@ -1,0 +1,32 @@
+"""Element types, named as NumPy names them."""
+
+from typing import Literal, NamedTuple
+
+
+class DType(NamedTuple):
+    name: str
+    size: int  # bytes
+    kind: Literal["float", "int", "uint", "number", "mask"]
+
+
+FLOAT16 = DType("float16", 2, "float")
+BFLOAT16 = DType("bfloat16", 2, "float")
+FLOAT32 = DType("float32", 4, "float")
+FLOAT64 = DType("float64", 8, "float")
+NUMBER = DType("number", 8, "number")  # a Python number, passed by value as a float64
+MASK = DType("mask", 1, "mask")  # one bit for each element of the result, in its memory order, low bit first
+
+FLOATS = (FLOAT16, BFLOAT16, FLOAT32, FLOAT64)
+INTEGERS = (
+    *(DType(f"int{8 * size}", size, "int") for size in (1, 2, 4, 8)),
+    *(DType(f"uint{8 * size}", size, "uint") for size in (1, 2, 4, 8)),
+)
+BY_NAME = {dtype.name: dtype for dtype in (*FLOATS, *INTEGERS, DType("bool", 1, "uint"))}
+ACCEPTED = "float16, bfloat16, float32 or float64"
+
+
+def compute_type(dtype: DType, *, high: bool) -> DType:
+    """The type in which results of `dtype` are computed."""
+    if dtype.kind in ("int", "uint"):
+        return dtype
+    return FLOAT64 if high or dtype.size == 8 else FLOAT32

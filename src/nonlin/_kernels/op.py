@@ -1,0 +1,153 @@
+"""An element-wise operation with several inputs and outputs. Its derivatives are operations of the same kind."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, reduce, wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from nonlin._ir import primitives
+from nonlin._ir.derivative import derivative, flattened_by, product, total
+from nonlin._ir.expr import FALSE, Expr, node, select, variable
+from nonlin._ir.tracing import Requirement
+from nonlin._ir.walk import inputs_of, topological
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def derived(make: Callable[Concatenate[Op, P], T]) -> Callable[Concatenate[Op, P], T]:
+    """Remember a function's results on the op that they were derived from, so that they live as long as it does."""
+
+    @wraps(make)
+    def cached(op: Op, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        key = (make, args, *kwargs.items())
+        found: T | None = op.cache.get(key)
+        return op.cache.setdefault(key, make(op, *args, **kwargs)) if found is None else found
+
+    return cached
+
+
+def parts(output: Expr) -> tuple[Expr, ...]:
+    """The two halves of a packed output, or the output itself."""
+    return output.args if output.op == "join" else (output,)
+
+
+def _pieces(each: Expr, axis: int | None) -> tuple[Expr, ...]:
+    return (each,) if axis is None else primitives.halves(each, axis)
+
+
+def _pack(pieces: Sequence[Expr], axis: int | None) -> Expr:
+    return pieces[0] if axis is None else node("join", tuple(pieces), axis)
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """All inputs broadcast together. The first one gives the compute type and the order in which memory is walked.
+
+    Output j has the broadcast shape and the first input's dtype, unless `like[j]` is an input's position: then it has
+    that input's shape and dtype, and is summed over the axes along which that input was broadcast. An input that is
+    read through `half` nodes is packed, and an output that is a `join` is packed along the same axis. An output that
+    is a condition is a bit mask.
+    """
+
+    name: str
+    inputs: tuple[Expr, ...]
+    outputs: tuple[Expr, ...]
+    like: tuple[int | None, ...]
+    axes: tuple[int | None, ...]  # for each input, the axis along which it is packed
+    parameters: tuple[int, ...] = ()  # positions of the inputs that are parameters, not data
+    unbroadcast: tuple[int, ...] = ()  # positions of the inputs that must have exactly the broadcast shape
+    requirements: tuple[Requirement, ...] = ()
+    high: bool = False  # precision="high"
+    integers: bool = False  # integer arrays stay integer
+    save: str | None = None  # what autograd keeps by default, if not the smallest that gives the same bits
+    cache: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
+    plans: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)  # by the layouts of the arguments
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        """The inputs' names, as errors give them."""
+        return tuple(each.attr.partition("[")[0] for each in self.inputs)
+
+    @cached_property
+    def used(self) -> frozenset[int]:
+        """Positions of the inputs whose values are read. Of the others only the layout matters."""
+        read = set(topological(inputs_of(self.outputs)))
+        return frozenset(position for position, each in enumerate(self.inputs) if each in read)
+
+    def pieces(self, position: int) -> tuple[Expr, ...]:
+        """The leaves through which an input is read."""
+        return _pieces(self.inputs[position], self.axes[position])
+
+    def with_inputs(self, extra: Sequence[tuple[Expr, int | None]], **changes: Any) -> Op:
+        """A copy with more (input, packed axis) after the existing ones."""
+        inputs, axes = tuple(each for each, _ in extra), tuple(axis for _, axis in extra)
+        return replace(self, inputs=self.inputs + inputs, axes=self.axes + axes, **changes)
+
+    def output_axis(self, index: int) -> int | None:
+        output = self.outputs[index]
+        return int(output.attr) if output.op == "join" else None
+
+
+def weighted(slope: Expr, g: Expr, op: Op) -> Expr:
+    """g·slope, which is 0 on a flat piece whatever g holds."""
+    result = product(slope, g)
+    flat = flattened_by(slope, [op.inputs[position] for position in op.parameters])
+    return result if flat is FALSE else primitives.surrogate(select(flat, 0, result), result)
+
+
+def _fresh(op: Op, stem: str, axes: Sequence[int | None]) -> list[tuple[Expr, int | None]]:
+    """New inputs. No argument of a formula can have their names, since those are identifiers."""
+    return [(variable(f"{stem}[{len(op.inputs) + k}]"), axis) for k, axis in enumerate(axes)]
+
+
+@derived
+def vjp(op: Op, wrt: tuple[int, ...], given: tuple[int, ...] = (0,)) -> Op:
+    """The gradients of inputs `wrt`. It takes `op`'s inputs, then the gradients of the outputs `given`."""
+    gradients = _fresh(op, "g", [op.output_axis(index) for index in given])
+    flows = [
+        flow
+        for index, gradient in zip(given, gradients, strict=True)
+        for flow in zip(parts(op.outputs[index]), _pieces(*gradient), strict=True)
+    ]
+
+    def gradient_of(piece: Expr) -> Expr:
+        return total(*(weighted(derivative(y, piece), g, op) for y, g in flows))
+
+    outputs = tuple(_pack([*map(gradient_of, op.pieces(position))], op.axes[position]) for position in wrt)
+    whole = [len(op.inputs) + k for k, index in enumerate(given) if op.like[index] is None]
+    return op.with_inputs(
+        gradients, outputs=outputs, like=wrt, unbroadcast=tuple(whole), parameters=(), requirements=(), integers=False
+    )
+
+
+@derived
+def jvp(op: Op, given: tuple[int, ...]) -> Op:
+    """The tangents of the real outputs. It takes `op`'s inputs, then the tangents of the inputs `given`."""
+    tangents = _fresh(op, "t", [op.axes[position] for position in given])
+    flows = [
+        flow
+        for position, tangent in zip(given, tangents, strict=True)
+        for flow in zip(op.pieces(position), _pieces(*tangent), strict=True)
+    ]
+
+    def tangent_of(y: Expr) -> Expr:
+        return total(*(weighted(derivative(y, piece), t, op) for piece, t in flows))
+
+    real = [index for index, output in enumerate(op.outputs) if not output.is_condition]
+    outputs = tuple(_pack([*map(tangent_of, parts(op.outputs[index]))], op.output_axis(index)) for index in real)
+    like = tuple(op.like[index] for index in real)
+    return op.with_inputs(tangents, outputs=outputs, like=like, parameters=(), requirements=(), integers=False)
+
+
+@derived
+def partials(op: Op, wrt: tuple[int, ...], order: int) -> Op:
+    """For each input in `wrt`, the output's derivative of that order along it, element by element."""
+
+    def partial(piece: Expr) -> Expr:
+        return reduce(derivative, [piece] * order, op.outputs[0])
+
+    outputs = tuple(_pack([*map(partial, op.pieces(position))], op.axes[position]) for position in wrt)
+    return replace(op, outputs=outputs, like=(None,) * len(wrt), integers=False)
