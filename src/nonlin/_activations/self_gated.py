@@ -1,0 +1,70 @@
+"""x times a smooth step of x."""
+
+from nonlin import math as m
+from nonlin._definition import activation
+from nonlin.math import Expr, Real
+
+_SQRT_8_OVER_PI = m.constant("1.5957691216057307117597842397375274739034")
+
+
+@activation
+def silu(x: Expr, inplace: bool = False) -> Expr:
+    """x·σ(x). Smooth. Tends to 0 and inf.
+
+    Elfwing, Uchibe and Doya, "Sigmoid-Weighted Linear Units for Neural Network Function Approximation", 2017.
+    """
+    return m.sigmoid(x, times=x)
+
+
+@activation
+def swish(x: Expr, beta: Real = 1.0) -> Expr:
+    """x·σ(beta·x). Smooth. Tends to 0 and inf.
+
+    Ramachandran, Zoph and Le, "Searching for Activation Functions", 2017.
+    """
+    return m.sigmoid(m.scale(beta, x), times=x)
+
+
+@activation
+def gelu(x: Expr, approximate: str = "none") -> Expr:
+    """x·Φ(x), or with approximate="tanh", x·(1 + tanh(√(2/π)·(x + 0.044715·x³)))/2. Smooth. Tends to 0 and inf.
+
+    Hendrycks and Gimpel, "Gaussian Error Linear Units", 2016.
+    """
+    m.require(approximate in ("none", "tanh"), f"approximate must be 'none' or 'tanh', got {approximate!r}")
+    if approximate == "none":
+        return m.normal_cdf(x, times=x)
+    cubic = x * (_SQRT_8_OVER_PI + _SQRT_8_OVER_PI * m.constant("0.044715") * (x * x))
+    return m.sigmoid(m.wide(cubic), times=x)
+
+
+@activation
+def quick_gelu(x: Expr) -> Expr:
+    """x·σ(1.702·x). Smooth. Tends to 0 and inf.
+
+    Hendrycks and Gimpel, "Gaussian Error Linear Units", 2016.
+    """
+    return m.sigmoid(m.wide(m.constant("1.702") * x), times=x)
+
+
+@activation
+def mish(x: Expr, inplace: bool = False) -> Expr:
+    """x·tanh(softplus(x)). Smooth. Tends to 0 and inf.
+
+    Misra, "Mish: A Self Regularized Non-Monotonic Activation Function", 2019.
+    """
+    # With e = eˣ and d = e² + 2e + 2, the gate is 1 − 2/d, or below 0, where that cancels, e·(1 − (e² + e)/d).
+    t = m.minimum(x, 21.5)  # here the gate and the slope round to 1, and e⁴ is still a float32
+    e = m.exp(t)
+    value = m.where(x < 0, m.exp(t, times=x), x) * (1 - m.where(x < 0, m.fma(e, e, e), 2) / m.fma(e, e + 2, 2))
+    numerator = m.fma(e, m.fma(e, e + 4, m.fma(4, t, 6)), m.fma(4, t, 4))
+    slope = m.exp(t, times=numerator) / m.fma(e, m.fma(e, m.fma(e, e + 4, 8), 8), 4)
+    return m.with_derivative(value, {x: m.with_derivative(slope, {x: _mish_curvature(x)})})
+
+
+def _mish_curvature(x: Expr) -> Expr:
+    """s·(1 − t²)·(2 + x·(c − 2st)) for s = σ(x), c = σ(−x) and t = tanh(softplus(x)) = s·(1 + c)/(1 + c²)."""
+    s, c = m.sigmoid(x), m.sigmoid(-x)
+    spread = m.fma(c, c, 1)
+    bracket = m.fma(x, m.fma(-2 * s, m.fma(s, c, s) / spread, c), 2)
+    return m.sigmoid(x, times=m.sigmoid(-x, times=m.sigmoid(-x, times=4 * bracket / (spread * spread))))

@@ -1,0 +1,47 @@
+"""`@activation`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, overload
+
+from nonlin._definition.activation import Activation
+from nonlin._definition.formula import Formula
+
+
+@overload
+def activation(function: Callable[..., Any], /) -> Activation: ...
+@overload
+def activation(
+    *,
+    inputs: int = 1,
+    examples: Mapping[str, Any] | None = None,
+    save: str | None = None,
+    channelwise: Sequence[str] = (),
+    integers: bool = False,
+) -> Callable[[Callable[..., Any]], Activation]: ...
+def activation(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    inputs: int = 1,
+    examples: Mapping[str, Any] | None = None,
+    save: str | None = None,
+    channelwise: Sequence[str] = (),
+    integers: bool = False,
+) -> Any:
+    """Make an activation of a formula written with `nonlin.math`. Nothing is traced or compiled until it is called.
+
+    inputs       how many of the first arguments are data; the rest are parameters
+    examples     values for parameters that have no default, at which it is checked and timed
+    save         what autograd keeps by default, where that is possible: "input", "output" or "mask"
+    channelwise  parameters that, when 1-D, run along axis 1 as prelu's weight does
+    integers     integer arrays stay integer, for a formula that only compares and selects
+    """
+    if save not in (None, "input", "output", "mask"):
+        raise ValueError(f"activation: save must be 'input', 'output' or 'mask', got {save!r}")
+    names = (channelwise,) if isinstance(channelwise, str) else tuple(channelwise)
+
+    def decorate(function: Callable[..., Any]) -> Activation:
+        name = getattr(function, "__name__", type(function).__name__)
+        return Activation(Formula(function, name, inputs, save, integers, names, dict(examples or {})))
+
+    return decorate if function is None else decorate(function)

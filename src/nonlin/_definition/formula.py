@@ -1,0 +1,160 @@
+"""A formula with its signature, and its tracing into ops."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from nonlin._ir.expr import TRUE, Expr, FormulaError, real, variable
+from nonlin._ir.tracing import Requirement, collecting_requirements
+from nonlin._ir.walk import inputs_of, substitute, topological
+from nonlin._kernels.op import Op
+
+RESERVED = ("out", "precision", "save", "wrt", "order")
+
+
+class _Marker:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __repr__(self) -> str:
+        return self._name
+
+
+MISSING = _Marker("<missing>")
+RUNTIME = _Marker("<run-time value>")  # stands for any number or array among a call's selectors
+
+
+class Variant(NamedTuple):
+    """The formula traced for one choice of its strings, booleans, Nones and `dim`."""
+
+    op: Op
+    data: tuple[int, ...]  # positions of the data inputs among the op's inputs
+    draws: tuple[tuple[Expr, Expr], ...]  # (low, high) of each random input; these are the op's last inputs
+
+
+@dataclass(eq=False)
+class Formula:
+    function: Callable[..., Any]
+    name: str
+    data_count: int = 1  # the first arguments are data, the rest parameters
+    save: str | None = None
+    integers: bool = False
+    channelwise: tuple[str, ...] = ()
+    examples: Mapping[str, Any] = field(default_factory=dict)
+    _variants: dict[tuple[Any, ...], Variant] = field(default_factory=dict, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        self.signature = inspect.signature(self.function)
+        parameters = list(self.signature.parameters.values())
+        self.names = tuple(each.name for each in parameters)
+        self.defaults = tuple(MISSING if each.default is each.empty else each.default for each in parameters)
+        self.positional = sum(each.kind is not each.KEYWORD_ONLY for each in parameters)
+        self.inplace = self.names.index("inplace") if "inplace" in self.names else None
+        for each in parameters:
+            if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
+                raise TypeError(f"{self.name}: a formula names each of its arguments, got {each}")
+            if each.name in RESERVED:
+                raise TypeError(
+                    f"{self.name}: an argument cannot be named {each.name}; reserved: {', '.join(RESERVED)}"
+                )
+        if not 1 <= self.data_count <= self.positional:
+            raise TypeError(f"{self.name}: a formula starts with {max(self.data_count, 1)} positional data input(s)")
+        for name in (*self.channelwise, *self.examples):
+            if name not in self.names[self.data_count :]:
+                raise TypeError(f"{self.name}: {name!r} is not one of its parameters {self.names[self.data_count :]}")
+
+    @cached_property
+    def _positions(self) -> dict[str, int]:
+        return {name: position for position, name in enumerate(self.names)}
+
+    def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Sequence[Any]:
+        """A value for each argument, which is MISSING where the call leaves out one that has no default."""
+        if len(args) > self.positional:
+            raise TypeError(f"{self.name}: takes the arguments {', '.join(self.names)}, got {len(args)} of them")
+        if not kwargs:
+            return args + self.defaults[len(args) :]
+        values = [*args, *self.defaults[len(args) :]]
+        for name, value in kwargs.items():
+            position = self._positions.get(name)
+            if position is None:
+                raise TypeError(f"{self.name}: takes the arguments {', '.join(self.names)}, got {name}=")
+            if position < len(args):
+                raise TypeError(f"{self.name}: takes one value for {name}, got two")
+            values[position] = value
+        return values
+
+    def selects(self, position: int, kind: type) -> bool:
+        """Whether an argument of this type selects a kernel, as opposed to being a run-time value."""
+        if position == 0:
+            return False
+        return self.names[position] in ("dim", "inplace") or kind in (bool, type(None)) or issubclass(kind, str)
+
+    def variant(self, selectors: tuple[Any, ...], high: bool = False) -> Variant:
+        """`selectors` has a value for each argument: the value itself, or RUNTIME."""
+        key = (*selectors, high)
+        found = self._variants.get(key)
+        if found is None:
+            if high:
+                plain = self.variant(selectors)
+                found = plain._replace(op=replace(plain.op, high=True))
+            else:
+                found = self._trace(selectors)
+            found = self._variants.setdefault(key, found)
+        return found
+
+    def expression(self, values: Sequence[Any]) -> tuple[Expr, list[Requirement]]:
+        """Run the formula on expressions and selectors."""
+        keywords = dict(zip(self.names[self.positional :], values[self.positional :], strict=True))
+        try:
+            with collecting_requirements() as requirements:
+                result = self.function(*values[: self.positional], **keywords)
+            if not isinstance(result, Expr | int | float):
+                raise FormulaError(f"a formula returns one expression, got {type(result).__name__}")
+        except FormulaError as error:
+            raise FormulaError(f"{self.name}: {error}").with_traceback(error.__traceback__) from None
+        return real(result), requirements
+
+    def _trace(self, selectors: Sequence[Any]) -> Variant:
+        values = [variable(name) if each is RUNTIME else each for name, each in zip(self.names, selectors, strict=True)]
+        inputs = [value for value in values if isinstance(value, Expr)]
+        data = tuple(range(sum(each is RUNTIME for each in selectors[: self.data_count])))
+        result, requirements = self.expression(values)
+
+        nodes = topological([result])
+        random = {expr: variable(f"slopes[{k}]") for k, expr in enumerate(e for e in nodes if e.op == "uniform")}
+        (result,) = substitute([result], random)
+        inputs += random.values()
+        op = Op(
+            self.name,
+            tuple(inputs),
+            (result,),
+            like=(None,),
+            axes=self._packed_axes(inputs, result),
+            parameters=tuple(range(len(data), len(inputs))),
+            requirements=tuple(self._checkable(requirements, inputs[len(data) :])),
+            integers=self.integers,
+            save=self.save,
+        )
+        return Variant(op, data, tuple((expr.args[0], expr.args[1]) for expr in random))
+
+    def _packed_axes(self, inputs: Sequence[Expr], result: Expr) -> tuple[int | None, ...]:
+        leaves = inputs_of([result])
+        axes = {(leaf.args[0], leaf.attr[1]) for leaf in leaves if leaf.op == "half"}
+        if len(axes) > 1 or any(packed is not inputs[0] or packed in set(leaves) for packed, _ in axes):
+            raise FormulaError(f"{self.name}: m.halves splits the first argument, once, and nothing else may use it")
+        return (next((axis for _, axis in axes), None), *[None] * (len(inputs) - 1))
+
+    def _checkable(self, requirements: Sequence[Requirement], parameters: Sequence[Expr]) -> list[Requirement]:
+        """Those about parameters alone. Data that is passed to another formula as a parameter is not checked."""
+        checkable = []
+        for each in dict.fromkeys(requirements):
+            subjects = inputs_of([each.condition])
+            if each.condition.op == "truth" and each.condition is not TRUE:
+                raise ValueError(f"{self.name}: {each.message}")
+            if subjects and set(parameters).issuperset(subjects):
+                checkable.append(each)
+        return checkable

@@ -1,0 +1,39 @@
+"""What an activation asks of an array library."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from nonlin._kernels.op import Op
+
+
+class Frontend(ABC):
+    """`args` has a value for each of the op's inputs: an array of this library, or a Python number.
+
+    The first is always an array. Both `apply` and `activate` check the op's requirements.
+    """
+
+    name: str  # of the arrays, for error messages
+
+    @abstractmethod
+    def adopt(self, value: Any, like: Any, label: str) -> Any:
+        """An argument of another type than this library's arrays as one of them, or a TypeError that starts with
+        `label`. `like` is an array of this library from the same call, if there is one."""
+
+    @abstractmethod
+    def apply(self, op: Op, args: Sequence[Any], out: Sequence[Any] = ()) -> Sequence[Any]:
+        """The op's results, differentiable if the library has autodiff. `out` is empty or has one array for each."""
+
+    def activate(self, op: Op, args: Sequence[Any], save: str | None = None, inplace: bool = False) -> Any:
+        """An activation's one result. `save` says what autodiff is to keep."""
+        return self.apply(op, args, args[:1] if inplace else ())[0]
+
+    def uniform(self, op: Op, x: Any, low: Any, high: Any) -> Any:
+        """Draws in the shape of x, from the library's own generator."""
+        raise TypeError(
+            f"{op.name}: {self.name} have no global generator to draw from; "
+            "draw the slopes yourself and pass them to leaky_relu"
+        )
+
+    def reshape(self, array: Any, shape: tuple[int, ...]) -> Any:
+        return array.reshape(shape)

@@ -1,0 +1,125 @@
+"""NumPy arrays."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from nonlin._backends import portable
+from nonlin._backends.cpu.availability import can_compile
+from nonlin._backends.cpu.plan import Plan
+from nonlin._backends.cpu.threads import POOL
+from nonlin._frontends import requirements
+from nonlin._frontends.base import Frontend
+from nonlin._frontends.numpy_library import NUMPY, element_type, numpy_dtype
+from nonlin._frontends.plans import remember
+from nonlin._kernels import dtypes
+from nonlin._kernels.aliasing import Aliasing
+from nonlin._kernels.layout import NUMBER, Operand, axis_order, check_out, results_of
+from nonlin._kernels.op import Op
+
+# An array's data pointer follows the object header in NumPy's stable ABI. `array.ctypes.data` takes ten times as long.
+_DATA_OFFSET = object.__basicsize__
+_word_at = ctypes.c_size_t.from_address
+
+
+def _address(value: Any) -> Any:
+    return _word_at(id(value) + _DATA_OFFSET).value if isinstance(value, np.ndarray) else value
+
+
+def _operand(value: Any, label: str) -> Operand:
+    if not isinstance(value, np.ndarray):
+        return NUMBER
+    return Operand(element_type(value.dtype, label), value.shape, value.strides)
+
+
+def _allocator(result: Operand) -> Callable[[], Any]:
+    """NumPy itself asks for huge pages for large arrays."""
+    dtype, order = numpy_dtype(result.dtype), axis_order(result.shape, result.strides)
+    if order == sorted(order):
+        return partial(np.empty, result.shape, dtype)
+    if order == sorted(order, reverse=True):
+        return partial(np.empty, result.shape, dtype, "F")
+    shape, back = [result.shape[axis] for axis in order], np.argsort(order).tolist()
+    return lambda: np.empty(shape, dtype).transpose(back)
+
+
+def _check_writable(op: Op, out: Sequence[Any]) -> None:
+    for array in out:
+        if not isinstance(array, np.ndarray):
+            raise TypeError(f"{op.name}: out must be a NumPy array, as the input is, got {type(array).__name__}")
+        if not array.flags.writeable:
+            raise ValueError(f"{op.name}: out must be writable, got a read-only array")
+
+
+def _layouts(op: Op, args: Sequence[Any], out: Sequence[Any]) -> tuple[list[Operand], list[Operand]]:
+    operands = [_operand(arg, f"{op.name}: {name}") for name, arg in zip(op.names, args, strict=True)]
+    return operands, [_operand(array, f"{op.name}: out") for array in out]
+
+
+def _is_swapped(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and not value.dtype.isnative
+
+
+class NumPyFrontend(Frontend):
+    name = "NumPy arrays"
+
+    def adopt(self, value: Any, like: Any, label: str) -> Any:
+        try:
+            array = np.asarray(value)
+        except ValueError as error:
+            raise ValueError(f"{label} must be a list with a regular shape: {error}") from None
+        if isinstance(value, np.generic):
+            return array
+        if array.dtype.kind == "O" and all(isinstance(each, int | float) for each in array.flat):
+            return array.astype(np.float64)  # integers beyond 64 bits
+        return array.astype(np.float64, copy=False) if element_type(array.dtype, label).kind != "float" else array
+
+    def apply(self, op: Op, args: Sequence[Any], out: Sequence[Any] = ()) -> Sequence[Any]:
+        if out:
+            _check_writable(op, out)
+        key = tuple([(a.dtype, a.shape, a.strides) if isinstance(a, np.ndarray) else None for a in (*args, *out)])
+        found = op.plans.get(key)
+        if found is None:
+            operands, targets = _layouts(op, args, out)
+            if any(map(_is_swapped, (*args, *out))) or not can_compile():
+                return self._apply_indirectly(op, args, out)
+            plan = Plan(op, operands, targets)
+            found = remember(op, key, (plan, [*map(_allocator, plan.results)]))
+        plan, allocators = found
+        if op.requirements:
+            requirements.check(op, args, plan.results[0].dtype is dtypes.FLOAT64, NUMPY)
+        results = out or [allocate() for allocate in allocators]
+        values = [*map(_address, args), *map(_address, results)]
+        if out:
+            plan.aliasing.check(values)
+        plan.run(values, POOL)
+        return results
+
+    def _apply_indirectly(self, op: Op, args: Sequence[Any], out: Sequence[Any]) -> Sequence[Any]:
+        """For what kernels cannot read: the other byte order, or any array on a host that cannot run them."""
+        operands, targets = _layouts(op, args, out)
+        layouts = results_of(op, operands)
+        check_out(op, targets, layouts)
+        Aliasing(op, operands + targets).check([*map(_address, (*args, *out))])
+        native = [arg.astype(arg.dtype.newbyteorder("=")) if _is_swapped(arg) else arg for arg in args]
+        if can_compile():
+            results = self.apply(op, native)
+        else:
+            requirements.check(op, native, layouts[0].dtype is dtypes.FLOAT64, NUMPY)
+            with np.errstate(all="ignore"):
+                values = portable.evaluate(op, native, NUMPY)
+            results = [_allocator(layout)() for layout in layouts]
+            for result, value in zip(results, values, strict=True):
+                result[...] = value
+        for array, result in zip(out, results, strict=False):
+            array[...] = result
+        return out or results
+
+    def uniform(self, op: Op, x: Any, low: Any, high: Any) -> Any:
+        return np.random.uniform(low, high, x.shape)
+
+
+FRONTEND = NumPyFrontend()

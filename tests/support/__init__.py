@@ -1,0 +1,1 @@
+"""What the tests share. The references here have no code in common with nonlin."""
