@@ -24,7 +24,7 @@ def _violation(op: Op, args: Sequence[Any]) -> str | None:
     tensors = [(position, arg) for position, arg in enumerate(args) if isinstance(arg, Tensor)]
     for position, tensor in tensors:
         element_type(op, position, tensor.dtype)
-    readable = all(is_plain(tensor) for _, tensor in tensors)
+    readable = all(tensor.is_cpu and is_plain(tensor) for _, tensor in tensors)
     detached = [arg.detach() if isinstance(arg, Tensor) and k else arg for k, arg in enumerate(args)]
     return requirements.violation(op, detached, args[0].dtype is torch.float64, CPU_LIBRARY if readable else None)
 
@@ -33,7 +33,11 @@ def _check(op: Op, args: Sequence[Any], out: Sequence[Any] = ()) -> None:
     if len(args) > 1 or out:
         device = args[0].device
         for name, value in zip((*op.names, *["out"] * len(out)), (*args, *out), strict=True):
-            if isinstance(value, Tensor) and value.device != device:
+            if (
+                isinstance(value, Tensor)
+                and value.device != device
+                and (name == "out" or value.ndim or not value.is_cpu)
+            ):
                 raise ValueError(f"{op.name}: {name} must be on {op.names[0]}'s device, {device}, got {value.device}")
     if message := _violation(op, args):
         raise ValueError(message)
