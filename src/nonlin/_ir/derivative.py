@@ -30,7 +30,11 @@ def _linear(f: Callable[[Expr], Expr], tangent: Expr) -> Expr:
 
 def product(a: Real, b: Real) -> Expr:
     (flat_a, live_a), (flat_b, live_b) = _split(real(a)), _split(real(b))
-    return select(flat_a | flat_b, ZERO, live_a * live_b)
+    flat = flat_a | flat_b
+    for slope, other in ((live_a, live_b), (live_b, live_a)):
+        if slope.op == "times" and slope.args[1].op == "const":  # a slope that may be 0 still wins over infinity
+            return select(flat, ZERO, apply("times", slope.args[0], slope.args[1] * other))
+    return select(flat, ZERO, live_a * live_b)
 
 
 def total(*terms: Expr) -> Expr:
@@ -62,7 +66,7 @@ def _scaled(primitive: Callable[[Expr, Expr], Expr], factor: Expr, u: Expr) -> E
 
 
 def _times(k: Expr, tangent: Expr) -> Expr:
-    return _linear(lambda live: k * live if live.op == "const" else apply("times", k, live), tangent)
+    return _linear(lambda live: apply("times", k, live), tangent)
 
 
 def _sign(x: Expr) -> Expr:
@@ -109,7 +113,7 @@ _RULES: dict[str, Callable[..., Expr]] = {
     "log1p":        lambda y, x, dx: _over(dx, 1 + x),
     "tanh":         lambda y, x, dx: _scaled(p.bell, product(4, dx), 2 * x),
     "tanhshrink":   lambda y, x, dx: product(apply("tanh", x) ** 2, dx),
-    "expm1_excess": lambda y, x, dx: _scaled(p.expm1, dx, x),
+    "expm1_excess": lambda y, a, u, da, du: total(_scaled(p.expm1_excess, da, u), _scaled(p.expm1, product(a, du), u)),
     "erf":          lambda y, x, dx: _scaled(p.exp, product(_ERF_SLOPE, dx), -apply("wide", x * x)),
     "erfc":         lambda y, x, dx: _scaled(p.exp, product(-_ERF_SLOPE, dx), -apply("wide", x * x)),
     "sin":          lambda y, x, dx: product(apply("cos", x), dx),
@@ -168,7 +172,7 @@ def flattened_by(slope: Expr, parameters: Sequence[Expr]) -> Expr:
             flat[expr] = args[0] | args[1]
         elif expr.op in ("add", "sub"):
             flat[expr] = args[0] & args[1]
-        elif expr.op in p.SCALED or expr.op in ("neg", "stop", "declared", "surrogate"):
+        elif expr.op in p.SCALED or expr.op in ("neg", "div", "stop", "declared", "surrogate"):
             flat[expr] = args[0]
         elif expr.op == "select":
             flat[expr] = select(expr.args[0], args[1], args[2])

@@ -17,7 +17,7 @@ from nonlin._numerics.precision import Precision
 
 def _finite_beside_zero(k: Expr, x: Expr, precision: Precision) -> Expr:
     """x, made finite where k is 0."""
-    if k.op == "const" and k.attr != 0:
+    if (k.op == "const" and k.attr != 0) or (x.op == "const" and abs(x.attr) <= precision.largest):
         return x
     finite = at_most(at_least(x, -precision.largest), precision.largest)
     return shortcut(k == 0, select(k == 0, finite, x), x)
