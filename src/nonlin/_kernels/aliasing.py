@@ -21,7 +21,8 @@ def extent(operand: Operand) -> tuple[int, int]:
 
 def _phantom(operand: Operand, address: int) -> Any:
     """A NumPy view that is never read, so the memory may be a device's."""
-    interface = {"shape": operand.shape, "strides": operand.strides, "typestr": f"|V{operand.dtype.size}"}
+    strides, shape = zip(*_steps(operand) or [(0, 1)], strict=True)  # a tensor may have more axes than NumPy allows
+    interface = {"shape": shape, "strides": strides, "typestr": f"|V{operand.dtype.size}"}
     return np.asarray(SimpleNamespace(__array_interface__={**interface, "data": (address, True), "version": 3}))
 
 

@@ -6,7 +6,7 @@ from functools import cache
 from typing import TypeVar
 
 from nonlin._backends.cpu import jit
-from nonlin._backends.cpu.runtime import runtime_text
+from nonlin._backends.cpu.runtime import add_rows_text, runtime_text
 
 T = TypeVar("T")
 
@@ -26,6 +26,13 @@ def runtime() -> jit.Code:
 def launcher() -> Callable[[bytes], None]:
     """ctypes releases the GIL for the length of the call."""
     return ctypes.CFUNCTYPE(None, ctypes.c_char_p)(runtime().address("launch"))
+
+
+@cache
+def row_adder() -> Callable[[int, int, int], None]:
+    """NumPy's own sum would follow the caller's rounding and flush-to-zero modes."""
+    code = immortal(jit.Code(add_rows_text(jit.host())))
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_uint64] * 3)(code.address("add_rows"))
 
 
 class Words:

@@ -14,16 +14,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from nonlin._backends.cpu.target import Target
-from nonlin._backends.cpu.writer import WORD, Function, Module, Value, Word
+from nonlin._backends.cpu.writer import WORD, Function, Module, Value, Word, vector
 
 MAX_TASKS = 256
 MAX_SLOTS = 200
 CALL_HEADER, PLAN_HEADER = 3, 6
 
-# A pool is words too: its size, the addresses of a lock's acquire and release, whether it is in use, then the workers.
+# A pool is words too: a header, then the workers.
 POOL_HEADER = WORKER_WORDS = 16  # keeps each on cache lines of its own
-STATE, LOCK, POOL, FUNCTION, ARGUMENT, NUMBER = range(6)
-IDLE, PARKED, POSTED, RUNNING = range(4)
+SIZE, BUSY, ACQUIRE, RELEASE, YIELD = range(5)  # the header; the last three are addresses of functions
+STATE, LOCK, POOL, FUNCTION, ARGUMENT, NUMBER = range(6)  # a worker
+IDLE, PARKED, POSTED, RUNNING = range(4)  # its states
 _SPINS = 4000  # about 100 µs: long enough to catch the next call of a loop, short enough to leave the core to others
 
 _PLAN, _SLOTS, _THREADS, _TEAM, _CLAIMS = range(5)  # the words of a job
@@ -116,29 +117,33 @@ def _serve(module: Module) -> None:
         _pause(f)
         spins.add(1)
         with f.when(spins > _SPINS), f.when(_replace(f, state, IDLE, PARKED)):
-            f.call(worker[POOL][1], worker[LOCK], 1)
+            f.call(worker[POOL][ACQUIRE], worker[LOCK], 1)
             spins.set(0)
 
 
 def _run_on_pool(f: Function, pool: Word, work: Word, job: Word, threads: Word) -> None:
     """The caller starts at once, and does not wait for a worker that has yet to wake up."""
-    busy = pool + 3 * WORD
+    busy = pool + BUSY * WORD
     with f.block() as done:
         with f.when(_exchange(f, busy, 1).differs(0)):  # another caller has the workers
             f.call(work, job, 0)
             f.jump(done)
-        helpers = (threads - 1).at_most(pool[0])
+        helpers = (threads - 1).at_most(pool[SIZE])
         with f.steps(k := f.variable(0), helpers):
             worker = pool + (k * WORKER_WORDS + POOL_HEADER) * WORD
             worker[FUNCTION], worker[ARGUMENT] = work, job
             with f.when(_exchange(f, worker + STATE * WORD, POSTED).equals(PARKED)):
-                f.call(pool[2], worker[LOCK])
+                f.call(pool[RELEASE], worker[LOCK])
         f.call(work, job, 0)
         with f.steps(k := f.variable(0), helpers):
             state = pool + (k * WORKER_WORDS + POOL_HEADER + STATE) * WORD
             _replace(f, state, POSTED, IDLE)
+            spins = f.variable(0)
             with f.loop(lambda: _atomic_load(f, state).equals(RUNNING)):
                 _pause(f)
+                spins.add(1)
+                with f.when(spins > _SPINS):  # the worker may be waiting for this very core
+                    f.call(pool[YIELD])
         _exchange(f, busy, 0)
 
 
@@ -168,3 +173,16 @@ def runtime_text(target: Target) -> str:
     _launch(module, work, _openmp_member(module, work))
     _serve(module)
     return module.text()
+
+
+def add_rows_text(target: Target) -> str:
+    """add_rows(first, rows, columns): add the later rows of a dense float64 matrix to its first, in order."""
+    f = Module(target).function("add_rows", 3)
+    first, rows, columns = f.args
+    with _ieee_mode(f), f.steps(row := f.variable(1), rows):
+        terms, column = first + row * columns * WORD, f.variable(0)
+        for lanes in (8, 1):
+            with f.steps(column, columns, lanes):
+                a, b = (f.load(vector(lanes, "double"), base + column * WORD) for base in (first, terms))
+                f.store(f.binary("fadd", a, b), first + column * WORD)
+    return f.module.text()
