@@ -1,7 +1,7 @@
 """The functions that formulas are written in: ``from nonlin import math as m``.
 
 They take a formula's arguments and Python numbers, and have stable derivatives of every order. Arithmetic, ``**``,
-comparisons, ``&``, ``|`` and ``~`` are Python's own operators.
+comparisons, ``&``, ``|`` and ``~`` are Python's own operators. Given a node of `nonlin.graph`, they return a node.
 
 Several take ``times``, a factor for the result. ``m.sigmoid(u, times=x)`` is x·σ(u), but it stays accurate where σ(u)
 alone underflows, and it is 0 where σ(u) has vanished even if x is infinite.
@@ -17,6 +17,7 @@ from typing import Any
 from nonlin._ir import primitives as _p
 from nonlin._ir import tracing as _tracing
 from nonlin._ir import walk as _walk
+from nonlin._ir.deferred import lifted as _lifted
 from nonlin._ir.expr import Expr, Real
 from nonlin._ir.expr import apply as _apply
 from nonlin._ir.expr import condition as _condition
@@ -84,28 +85,33 @@ def constant(digits: str) -> Fraction:
 # Pieces
 
 
+@_lifted
 def where(condition: Expr | bool, if_true: Real, if_false: Real) -> Expr:
     """One of two values. NaN or overflow in the one not taken reaches neither the result nor its gradient."""
     return _apply("select", condition, if_true, if_false)
 
 
+@_lifted
 def abs(x: Real) -> Expr:
     """|x|, with slope 0 at 0."""
     return _builtins.abs(_real(x))
 
 
+@_lifted
 def sign(x: Real) -> Expr:
     """−1, 0 or 1; NaN for NaN."""
     x = _real(x)
     return where(x > 0, 1, where(x < 0, -1, _p.stop(x)))
 
 
+@_lifted
 def maximum(a: Real, b: Real) -> Expr:
     """The larger, or NaN if either is. At a tie the gradient goes to a constant, or else to `b`."""
     a, b = _tie_order(a, b)
     return where(a <= b, b, a) if b.op == "const" else where((a <= b) | (b != b), b, a)
 
 
+@_lifted
 def minimum(a: Real, b: Real) -> Expr:
     """The smaller, or NaN if either is. At a tie the gradient goes to a constant, or else to `b`."""
     a, b = _tie_order(a, b)
@@ -117,17 +123,20 @@ def _tie_order(a: Real, b: Real) -> tuple[Expr, Expr]:
     return (b, a) if a.op == "const" else (a, b)
 
 
+@_lifted
 def clip(x: Real, low: Real | None = None, high: Real | None = None) -> Expr:
     """x limited to [low, high], with slope 0 at both ends."""
     x = _real(x) if low is None else maximum(x, low)
     return x if high is None else minimum(x, high)
 
 
+@_lifted
 def floor(x: Real) -> Expr:
     """The largest whole number not above x."""
     return _apply("floor", x)
 
 
+@_lifted
 def round(x: Real) -> Expr:
     """The nearest whole number; ties go to the even one."""
     return _apply("round", x)
@@ -136,36 +145,43 @@ def round(x: Real) -> Expr:
 # Arithmetic
 
 
+@_lifted
 def fma(a: Real, b: Real, c: Real) -> Expr:
     """a·b + c, rounded once."""
     return _p.fma(a, b, c)
 
 
+@_lifted
 def scale(k: Real, x: Real, *, plus: Real | None = None) -> Expr:
     """k·x, but 0 when k is 0 and x is infinite: the limit of a slope that may be zero. `plus` is added unrounded."""
     return _apply("times", k, x) if plus is None else _apply("times_plus", k, x, plus)
 
 
+@_lifted
 def pow(x: Real, exponent: Real) -> Expr:
     """x ** exponent."""
     return _real(x) ** exponent
 
 
+@_lifted
 def sqrt(x: Real) -> Expr:
     """√x."""
     return _apply("sqrt", x)
 
 
+@_lifted
 def rsqrt(x: Real) -> Expr:
     """1/√x."""
     return 1 / sqrt(x)
 
 
+@_lifted
 def sqrt_square_plus(x: Real, b: Real) -> Expr:
     """√(x² + b), without overflow or underflow in x²."""
     return _apply("root", x, b)
 
 
+@_lifted
 def wide(u: Real) -> Expr:
     """u, with its sums and products carried in twice the compute type's precision.
 
@@ -174,6 +190,7 @@ def wide(u: Real) -> Expr:
     return _apply("wide", u)
 
 
+@_lifted
 def stored(x: Real) -> Expr:
     """x rounded to the dtype of the result, for comparison with a saved output."""
     return _apply("stored", x)
@@ -182,36 +199,43 @@ def stored(x: Real) -> Expr:
 # Transcendental functions
 
 
+@_lifted
 def exp(u: Real, *, times: Real = 1) -> Expr:
     """eᵘ."""
     return _p.exp(times, u)
 
 
+@_lifted
 def expm1(u: Real, *, times: Real = 1) -> Expr:
     """eᵘ − 1, accurate near 0."""
     return _p.expm1(times, u)
 
 
+@_lifted
 def expm1_minus_x(x: Real) -> Expr:
     """eˣ − 1 − x, accurate near 0."""
     return _apply("expm1_excess", x)
 
 
+@_lifted
 def log(x: Real) -> Expr:
     """The natural logarithm."""
     return _apply("log", x)
 
 
+@_lifted
 def log1p(x: Real) -> Expr:
     """ln(1 + x), accurate near 0."""
     return _apply("log1p", x)
 
 
+@_lifted
 def sigmoid(u: Real, *, times: Real = 1) -> Expr:
     """σ(u) = 1/(1 + e⁻ᵘ)."""
     return _p.gate(times, u)
 
 
+@_lifted
 def softplus(u: Real, *, times: Real = 1) -> Expr:
     """ln(1 + eᵘ)."""
     a, u = _real(times), _real(u)
@@ -222,46 +246,55 @@ def softplus(u: Real, *, times: Real = 1) -> Expr:
     return _p.declared(_p.stop(ramp + _p.softplus_excess(a, u)), *slopes)
 
 
+@_lifted
 def tanh(x: Real) -> Expr:
     """The hyperbolic tangent."""
     return _apply("tanh", x)
 
 
+@_lifted
 def x_minus_tanh(x: Real) -> Expr:
     """x − tanh(x), accurate near 0."""
     return _apply("tanhshrink", x)
 
 
+@_lifted
 def erf(x: Real) -> Expr:
     """The error function."""
     return _apply("erf", x)
 
 
+@_lifted
 def erfc(x: Real) -> Expr:
     """1 − erf(x), accurate for large x."""
     return _apply("erfc", x)
 
 
+@_lifted
 def normal_cdf(u: Real, *, times: Real = 1) -> Expr:
     """Φ(u) = (1 + erf(u/√2))/2, accurate in the lower tail."""
     return _p.normal_cdf(times, u)
 
 
+@_lifted
 def sin(x: Real) -> Expr:
     """The sine, for |x| up to 2²² (2⁴⁵ in float64). Beyond that, ±inf included, it is only bounded."""
     return _apply("sin", x)
 
 
+@_lifted
 def cos(x: Real) -> Expr:
     """The cosine, over the range of `sin`."""
     return _apply("cos", x)
 
 
+@_lifted
 def sin_squared(x: Real) -> Expr:
     """sin²(x), faster and more accurate than the product, over half the range of `sin`."""
     return _apply("sin_squared", x)
 
 
+@_lifted
 def atan(x: Real) -> Expr:
     """The inverse tangent."""
     return _apply("atan", x)
@@ -270,11 +303,13 @@ def atan(x: Real) -> Expr:
 # Declarations
 
 
+@_lifted
 def stop_gradient(x: Real) -> Expr:
     """x, with derivative 0."""
-    return _p.stop(x)
+    return _p.surrogate(x, 0)
 
 
+@_lifted
 def surrogate(value: Real, like: Real) -> Expr:
     """`value`, differentiated as if it were `like`. ``surrogate(m.round(x), x)`` is a straight-through estimator."""
     return _p.surrogate(value, like)

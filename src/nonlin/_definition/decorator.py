@@ -17,6 +17,7 @@ def activation(
     save: str | None = None,
     channelwise: Sequence[str] = (),
     integers: bool = False,
+    name: str | None = None,
 ) -> Callable[[Callable[..., Any]], Activation]: ...
 def activation(
     function: Callable[..., Any] | None = None,
@@ -27,6 +28,7 @@ def activation(
     save: str | None = None,
     channelwise: Sequence[str] = (),
     integers: bool = False,
+    name: str | None = None,
 ) -> Any:
     """Make an activation of a formula written with `nonlin.math`. Nothing is traced or compiled until it is called.
 
@@ -35,13 +37,19 @@ def activation(
     save         what autograd keeps by default, where that is possible: "input", "output" or "mask"
     channelwise  parameters that, when 1-D, run along axis 1 as prelu's weight does
     integers     integer arrays stay integer, for a formula that only compares and selects
+    name         what errors and reports call it, if not the function's name
     """
     if save not in (None, "input", "output", "mask"):
         raise ValueError(f"activation: save must be 'input', 'output' or 'mask', got {save!r}")
     names = (channelwise,) if isinstance(channelwise, str) else tuple(channelwise)
 
     def decorate(function: Callable[..., Any]) -> Activation:
-        name = getattr(function, "__name__", type(function).__name__)
-        return Activation(Formula(function, name, inputs, save, integers, names, dict(examples or {})))
+        if isinstance(function, Activation):
+            function = function._formula.function
+        if not callable(function):
+            raise TypeError(f"activation: takes a function, and its options as keywords, got {function!r}")
+        named = getattr(function, "func", function)  # a partial has no name of its own
+        label = name or str(getattr(named, "__name__", type(named).__name__))
+        return Activation(Formula(function, label, inputs, save, integers, names, dict(examples or {})))
 
     return decorate if function is None else decorate(function)

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import inspect
+import numbers
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from nonlin._ir.expr import TRUE, Expr, FormulaError, real, variable
-from nonlin._ir.tracing import Requirement, collecting_requirements
-from nonlin._ir.walk import inputs_of, substitute, topological
+from nonlin._ir.mistakes import advice
+from nonlin._ir.tracing import MAX_OPERATIONS, Requirement, too_large, tracing
+from nonlin._ir.walk import evaluated_arguments, inputs_of, substitute, topological
 from nonlin._kernels.op import Op
 
 RESERVED = ("out", "precision", "save", "wrt", "order")
+
+
+CHANNELWISE = "[channel]"  # ends the name of such a parameter's variable, so that every derived op still shows it
 
 
 class _Marker:
@@ -23,9 +29,12 @@ class _Marker:
     def __repr__(self) -> str:
         return self._name
 
+    def __reduce__(self) -> str:
+        return self._name
 
-MISSING = _Marker("<missing>")
-RUNTIME = _Marker("<run-time value>")  # stands for any number or array among a call's selectors
+
+MISSING = _Marker("MISSING")
+RUNTIME = _Marker("RUNTIME")  # stands for any number or array among a call's selectors
 
 
 class Variant(NamedTuple):
@@ -34,6 +43,33 @@ class Variant(NamedTuple):
     op: Op
     data: tuple[int, ...]  # positions of the data inputs among the op's inputs
     draws: tuple[tuple[Expr, Expr], ...]  # (low, high) of each random input; these are the op's last inputs
+
+
+def _as_result(value: Any) -> Expr:
+    if not isinstance(value, Expr | numbers.Real) and not hasattr(value, "shape"):
+        raise FormulaError(f"a formula returns one expression, got {type(value).__name__}")
+    result = real(value)
+    if sum(bool(expr.args) for expr in topological([result], evaluated_arguments)) > MAX_OPERATIONS:
+        raise too_large()
+    return result
+
+
+def _explained(error: Exception) -> str | None:
+    """What went wrong in a formula and what to write instead, if the error is one of tracing."""
+    if isinstance(error, FormulaError):
+        return str(error)
+    if isinstance(error, RecursionError):
+        return "a formula cannot call itself; to build on an earlier definition, keep that under another name"
+    if isinstance(error, AttributeError) and isinstance(error.obj, Expr):
+        return f"a formula's argument has no .{error.name}: {advice(error.name or '')}"
+    if "'Expr' object cannot be interpreted as an integer" in str(error):
+        return (
+            "a number that is passed to a formula is a run-time value, so it cannot count a loop: "
+            "take the count from an enclosing function instead"
+        )
+    if re.search(r"\bExpr\b", str(error)):
+        return f"a formula's argument is no array ({str(error).splitlines()[0]}): {advice()}"
+    return None
 
 
 @dataclass(eq=False)
@@ -45,7 +81,7 @@ class Formula:
     integers: bool = False
     channelwise: tuple[str, ...] = ()
     examples: Mapping[str, Any] = field(default_factory=dict)
-    _variants: dict[tuple[Any, ...], Variant] = field(default_factory=dict, init=False, repr=False)
+    variants: dict[tuple[Any, ...], Variant] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
         self.signature = inspect.signature(self.function)
@@ -93,38 +129,52 @@ class Formula:
             return False
         return self.names[position] in ("dim", "inplace") or kind in (bool, type(None)) or issubclass(kind, str)
 
+    def usual_selectors(self, given: Mapping[str, Any] | None = None) -> tuple[Any, ...]:
+        """Those of a call with every data input, and with the defaults and examples for what is not `given`."""
+        values = self.bind((), {**self.examples, **(given or {})})
+        return tuple(
+            value if position >= self.data_count and value is not MISSING and self.selects(position, type(value))
+            else RUNTIME
+            for position, value in enumerate(values)
+        )  # fmt: skip
+
     def variant(self, selectors: tuple[Any, ...], high: bool = False) -> Variant:
         """`selectors` has a value for each argument: the value itself, or RUNTIME."""
         key = (*selectors, high)
-        found = self._variants.get(key)
+        found = self.variants.get(key)
         if found is None:
             if high:
                 plain = self.variant(selectors)
                 found = plain._replace(op=replace(plain.op, high=True))
             else:
                 found = self._trace(selectors)
-            found = self._variants.setdefault(key, found)
+            found = self.variants.setdefault(key, found)
         return found
 
     def expression(self, values: Sequence[Any]) -> tuple[Expr, list[Requirement]]:
         """Run the formula on expressions and selectors."""
         keywords = dict(zip(self.names[self.positional :], values[self.positional :], strict=True))
         try:
-            with collecting_requirements() as requirements:
-                result = self.function(*values[: self.positional], **keywords)
-            if not isinstance(result, Expr | int | float):
-                raise FormulaError(f"a formula returns one expression, got {type(result).__name__}")
-        except FormulaError as error:
-            raise FormulaError(f"{self.name}: {error}").with_traceback(error.__traceback__) from None
-        return real(result), requirements
+            with tracing() as requirements:
+                result = _as_result(self.function(*values[: self.positional], **keywords))
+        except (TypeError, ValueError, AttributeError, RecursionError) as error:
+            if (explanation := _explained(error)) is None:
+                raise
+            raise FormulaError(f"{self.name}: {explanation}").with_traceback(error.__traceback__) from None
+        return result, requirements
 
     def _trace(self, selectors: Sequence[Any]) -> Variant:
-        values = [variable(name) if each is RUNTIME else each for name, each in zip(self.names, selectors, strict=True)]
+        values = [
+            variable(name + CHANNELWISE * (name in self.channelwise)) if each is RUNTIME else each
+            for name, each in zip(self.names, selectors, strict=True)
+        ]
         inputs = [value for value in values if isinstance(value, Expr)]
         data = tuple(range(sum(each is RUNTIME for each in selectors[: self.data_count])))
         result, requirements = self.expression(values)
 
         nodes = topological([result])
+        if not set(inputs).issuperset(expr for expr in nodes if expr.op == "var"):
+            raise FormulaError(f"{self.name}: uses an argument of another formula; pass that in as an argument")
         random = {expr: variable(f"slopes[{k}]") for k, expr in enumerate(e for e in nodes if e.op == "uniform")}
         (result,) = substitute([result], random)
         inputs += random.values()

@@ -6,10 +6,13 @@ import math
 import numbers
 import operator
 from collections.abc import Callable
+from contextvars import ContextVar
 from fractions import Fraction
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
 
+from nonlin._ir.mistakes import FormulaError as FormulaError
+from nonlin._ir.mistakes import Symbolic
 from nonlin._locks import ForkSafeLock
 
 Number: TypeAlias = float | Fraction
@@ -20,12 +23,11 @@ CONDITIONS = COMPARISONS | {"and", "or", "not", "signbit", "truth", "flag"}
 _interned: WeakValueDictionary[tuple[Any, ...], Expr] = WeakValueDictionary()
 _intern_lock = ForkSafeLock()
 
+# Called for each node that is asked for while a formula is traced, so that a runaway loop can be stopped.
+METER: ContextVar[Callable[[], None] | None] = ContextVar("meter", default=None)
 
-class FormulaError(TypeError):
-    """A formula did something that cannot be traced."""
 
-
-class Expr:
+class Expr(Symbolic):
     """A real number or a condition in a formula. Python's operators build larger expressions."""
 
     __slots__ = ("__weakref__", "args", "attr", "op")
@@ -60,6 +62,18 @@ class Expr:
 
     def __rtruediv__(self, other: Real) -> Expr:
         return apply("div", other, self)
+
+    def __floordiv__(self, other: Real) -> Expr:
+        return apply("floor", self / other)
+
+    def __rfloordiv__(self, other: Real) -> Expr:
+        return apply("floor", other / self)
+
+    def __mod__(self, other: Real) -> Expr:
+        return apply("fma", -(self // other), other, self)
+
+    def __rmod__(self, other: Real) -> Expr:
+        return real(other) % self
 
     def __pow__(self, other: Real) -> Expr:
         return power(self, other)
@@ -107,11 +121,8 @@ class Expr:
     __ror__ = __or__
     __hash__ = object.__hash__
 
-    def __bool__(self) -> NoReturn:
-        raise FormulaError(
-            "a formula runs once for all elements, so it cannot branch on one: write m.where(x > 0, a, b) for `if`, "
-            "&, | and ~ for `and`, `or` and `not`, and m.maximum and m.minimum for max and min"
-        )
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _from_table, (_table(self),)
 
     def __repr__(self) -> str:
         return f"<Expr {self.op}>" if self.args else f"<Expr {self.attr}>"
@@ -122,6 +133,8 @@ Real: TypeAlias = Expr | float | Fraction
 
 def node(op: str, args: tuple[Expr, ...] = (), attr: Any = None) -> Expr:
     """The interned node, as given. Floats are keyed by their bits, since 0.0 == -0.0 and NaN != NaN."""
+    if (meter := METER.get()) is not None:
+        meter()
     key = (op, attr.hex() if isinstance(attr, float) else attr, *map(id, args))
     with _intern_lock:
         found = _interned.get(key)
@@ -129,6 +142,25 @@ def node(op: str, args: tuple[Expr, ...] = (), attr: Any = None) -> Expr:
             found = _interned[key] = Expr()
             found.op, found.args, found.attr = op, args, attr
         return found
+
+
+def _table(root: Expr) -> list[tuple[str, tuple[int, ...], Any]]:
+    """Each node after its arguments, which it names by row. Pickle itself would recurse as deep as the formula."""
+    rows: dict[Expr, int] = {}
+    stack = [root]
+    while stack:
+        if waiting := [arg for arg in stack[-1].args if arg not in rows]:
+            stack += waiting
+        else:
+            rows.setdefault(stack.pop(), len(rows))
+    return [(expr.op, tuple(rows[arg] for arg in expr.args), expr.attr) for expr in rows]
+
+
+def _from_table(table: list[tuple[str, tuple[int, ...], Any]]) -> Expr:
+    nodes: list[Expr] = []
+    for op, rows, attr in table:
+        nodes.append(node(op, tuple(nodes[row] for row in rows), attr))
+    return nodes[-1]
 
 
 def const(value: Number) -> Expr:
@@ -160,14 +192,29 @@ def real(value: Any) -> Expr:
         return select(value, ONE, ZERO) if value.is_condition else value
     if isinstance(value, numbers.Real):
         return const(value if isinstance(value, Fraction) else float(value))
-    raise FormulaError(
-        f"a formula works on its arguments and on Python numbers, got {type(value).__name__}: "
-        "make an array an argument of the formula and pass it in the call"
-    )
+    if _is_boolean(value):
+        return ONE if value else ZERO
+    kind = type(value).__name__
+    if METER.get() is None:
+        raise FormulaError(
+            f"nonlin.math takes a formula's arguments, graph nodes and numbers, got {kind}: "
+            "write the formula under @nonlin.activation, and call that on the array"
+        )
+    if hasattr(value, "shape") or isinstance(value, list | tuple):
+        raise FormulaError(
+            f"a formula cannot capture an array, got {kind}: make it an argument, as in def f(x, weight), "
+            "and pass it in the call"
+        )
+    raise FormulaError(f"a formula works on its arguments and on Python numbers, got {kind}")
+
+
+def _is_boolean(value: Any) -> bool:
+    """NumPy's is in no abstract class."""
+    return type(value).__name__ in ("bool", "bool_")
 
 
 def condition(value: Any) -> Expr:
-    if isinstance(value, bool):
+    if _is_boolean(value):
         return TRUE if value else FALSE
     if isinstance(value, Expr) and value.is_condition:
         return value
@@ -245,6 +292,8 @@ def _identity(op: str, args: tuple[Expr, ...]) -> Expr | None:
             return abs(a.args[0])
         case "signbit" if a.op in ("neg", "abs"):
             return ~apply("signbit", a.args[0]) if a.op == "neg" else FALSE
+        case "ne" if b is ZERO and a.op == "select" and a.args[1] is ONE and a.args[2] is ZERO:
+            return a.args[0]
         case "sub" if b is ZERO:
             return a
         case "mul" if b.op == "const" and a.op != "const":

@@ -3,9 +3,13 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import count
 from typing import NamedTuple
 
-from nonlin._ir.expr import Expr, FormulaError
+from nonlin._ir.expr import METER, Expr, FormulaError
+
+MAX_OPERATIONS = 1000
+_MAX_STEPS = 50 * MAX_OPERATIONS  # constants, repeats and declared slopes take steps but are no operations
 
 
 class Requirement(NamedTuple):
@@ -18,14 +22,29 @@ class Requirement(NamedTuple):
 _requirements: ContextVar[list[Requirement]] = ContextVar("requirements")
 
 
+def too_large() -> FormulaError:
+    return FormulaError(
+        f"a formula has at most {MAX_OPERATIONS:,} operations, those of the activations that it calls included: "
+        "split it into several activations"
+    )
+
+
 @contextmanager
-def collecting_requirements() -> Iterator[list[Requirement]]:
+def tracing() -> Iterator[list[Requirement]]:
+    """Collect what a formula requires, and stop one that is far past the size limit without waiting for its end."""
     collected: list[Requirement] = []
-    token = _requirements.set(collected)
+    steps = count()
+
+    def meter() -> None:
+        if next(steps) > _MAX_STEPS:
+            raise too_large()
+
+    tokens = _requirements.set(collected), METER.set(meter)
     try:
         yield collected
     finally:
-        _requirements.reset(token)
+        _requirements.reset(tokens[0])
+        METER.reset(tokens[1])
 
 
 def require(condition: Expr, message: str) -> None:
