@@ -113,7 +113,7 @@ _RULES: dict[str, Callable[..., Expr]] = {
     "log1p":        lambda y, x, dx: _over(dx, 1 + x),
     "tanh":         lambda y, x, dx: _scaled(p.bell, product(4, dx), 2 * x),
     "tanhshrink":   lambda y, x, dx: product(apply("tanh", x) ** 2, dx),
-    "expm1_excess": lambda y, a, u, da, du: total(_scaled(p.expm1_excess, da, u), _scaled(p.expm1, product(a, du), u)),
+    "expm1_excess": lambda y, x, dx: _scaled(p.expm1, dx, x),
     "erf":          lambda y, x, dx: _scaled(p.exp, product(_ERF_SLOPE, dx), -apply("wide", x * x)),
     "erfc":         lambda y, x, dx: _scaled(p.exp, product(-_ERF_SLOPE, dx), -apply("wide", x * x)),
     "sin":          lambda y, x, dx: product(apply("cos", x), dx),

@@ -14,7 +14,7 @@ SQRT2 = Fraction("1.41421356237309504880168872420969807856967187537694807317668"
 SQRT_PI = Fraction("1.77245385090551602729816748334114518279754945612238712821381")
 
 # Primitives of the form a·f(u).
-SCALED = frozenset({"exp", "expm1", "expm1_excess", "gate", "bell", "softplus_excess", "gaussian", "normal_cdf"})
+SCALED = frozenset({"exp", "expm1", "gate", "bell", "softplus_excess", "gaussian", "normal_cdf"})
 
 
 def exp(a: Real, u: Real) -> Expr:
@@ -25,11 +25,6 @@ def exp(a: Real, u: Real) -> Expr:
 def expm1(a: Real, u: Real) -> Expr:
     """a·(eᵘ − 1)"""
     return apply("expm1", a, u)
-
-
-def expm1_excess(a: Real, u: Real) -> Expr:
-    """a·(eᵘ − 1 − u)"""
-    return apply("expm1_excess", a, u)
 
 
 def gate(a: Real, u: Real) -> Expr:
