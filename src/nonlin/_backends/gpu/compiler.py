@@ -1,0 +1,69 @@
+"""Hand a kernel's text to Triton.
+
+Kernels go through `triton.compile` with an explicit signature, for a GPU that is present and for a listing alike. So
+Triton specialises on nothing but what `Source` declares, and a launch takes plain addresses.
+"""
+
+import hashlib
+import linecache
+from collections.abc import Callable
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.compiler import ASTSource
+
+from nonlin._backends.gpu.source import Source
+from nonlin._backends.gpu.tiling import THREADS, VECTOR
+from nonlin._locks import ForkSafeLock
+
+Aligned = tuple[bool, ...]  # for each operand, whether it is a pointer to a multiple of 16 bytes
+
+# The interpreter patches triton.language while it runs, so it excludes a compilation too.
+LOCK = ForkSafeLock()
+
+# No contraction of a·b + c, and subnormals kept in libdevice. A backend ignores the options that it does not know.
+_OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False, "sanitize_overflow": False, "num_stages": 1}
+_COMBINERS = {"add": "a + b", "larger": "tl.maximum(a, b)"}
+
+# Never evicted: Triton unloads a kernel that is collected, and a CUDA graph may still refer to it.
+_loaded: dict[tuple[Source, Aligned, int], Any] = {}
+
+
+def define(name: str, text: str, **names: Any) -> Any:
+    """A Python function whose source `inspect` can find, which is how Triton reads it."""
+    filename = f"<nonlin {hashlib.sha256(text.encode()).hexdigest()[:16]}>"
+    linecache.cache[filename] = len(text), None, text.splitlines(keepends=True), filename
+    namespace = {"__name__": __name__, "tl": tl, **names}
+    exec(compile(text, filename, "exec"), namespace)
+    return namespace[name]
+
+
+def multiples(source: Source, aligned: Aligned) -> dict[int, int]:
+    """What the kernel is promised: these arguments are multiples of these numbers."""
+    found = {k: each.multiple_of for k, each in enumerate(source.parameters) if each.multiple_of > 1}
+    return {k: VECTOR for k, each in enumerate(aligned) if each and source.parameters[k].type[0] == "*"} | found
+
+
+def build(source: Source, aligned: Aligned, target: Any) -> Any:
+    """Triton's compiled kernel for a `GPUTarget`, which need not be present."""
+    with LOCK:
+        combiners = {
+            name: triton.JITFunction(define(name, f"def {name}(a, b):\n    return {value}\n"))
+            for name, value in _COMBINERS.items()
+        }
+        function = triton.JITFunction(define(source.name, source.text, **combiners))
+        signature = {each.name: each.type for each in source.parameters}
+        attributes = {(k,): [["tt.divisibility", multiple]] for k, multiple in multiples(source, aligned).items()}
+        options = _OPTIONS | {"num_warps": THREADS // target.warp_size}
+        return triton.compile(ASTSource(function, signature, {}, attributes), target=target, options=options)
+
+
+def launcher(source: Source, aligned: Aligned, programs: int, device: int) -> Callable[..., None]:
+    """Takes the kernel's arguments and `stream=`. `device` has to be the current one, here and at each launch."""
+    with LOCK:
+        key = source, aligned, device
+        if key not in _loaded:
+            _loaded[key] = build(source, aligned, triton.runtime.driver.active.get_current_target())
+        launch: Callable[..., None] = _loaded[key][programs, 1, 1]  # loads the code, the first time
+        return launch

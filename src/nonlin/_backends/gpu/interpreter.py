@@ -1,0 +1,72 @@
+"""Run a kernel on the CPU in Triton's interpreter, the one that TRITON_INTERPRET=1 selects.
+
+It gets the very integers that a GPU launch would, typed by the same signature.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+
+from nonlin._backends.gpu.compiler import LOCK, Aligned, define, multiples
+from nonlin._backends.gpu.source import Source
+
+_SCALARS = {"fp64": np.float64, "i32": np.int32, "u32": np.uint32, "i64": np.int64}
+
+
+@cache
+def _function(source: Source) -> Any:
+    # The interpreter reduces with NumPy only when it is given Triton's own combiners.
+    combiners = {"add": tl.standard._sum_combine, "larger": tl.standard._elementwise_max}
+    function = interpreter.InterpretedFunction(define(source.name, source.text, **combiners))
+    function.rewrite()
+    return function
+
+
+def _argument(type_: str, value: float) -> Any:
+    dtype = tl.pointer_type(tl.dtype(_ELEMENTS[type_[1:]])) if type_[0] == "*" else tl.dtype(_ELEMENTS[type_])
+    return tl.tensor(interpreter.TensorHandle(np.array([value], _SCALARS.get(type_, np.uint64)), dtype), dtype)
+
+
+_ELEMENTS = {name: name for name in ("fp16", "bf16", "fp32", "fp64")} | {
+    f"{short}{bits}": f"{long}{bits}" for short, long in (("i", "int"), ("u", "uint")) for bits in (8, 16, 32, 64)
+}
+
+
+@contextmanager
+def _exact_bfloat16() -> Iterator[None]:
+    """The interpreter truncates to bfloat16 and mishandles its subnormals. Hardware rounds to nearest even."""
+    builder = interpreter.interpreter_builder
+    inexact = builder.cast_impl
+
+    def cast(value: Any, target: Any) -> Any:
+        if value.dtype.scalar == tl.bfloat16:
+            value = interpreter.TensorHandle(value.data.view(ml_dtypes.bfloat16).astype(np.float32), tl.float32)
+        if target.scalar == tl.bfloat16:
+            return interpreter.TensorHandle(value.data.astype(ml_dtypes.bfloat16).view(np.uint16), tl.bfloat16)
+        return inexact(value, target)
+
+    builder.cast_impl = cast
+    try:
+        yield
+    finally:
+        del builder.cast_impl
+
+
+def launcher(source: Source, aligned: Aligned, programs: int) -> Callable[..., None]:
+    """As `compiler.launcher`, for addresses in the CPU's memory."""
+
+    def launch(*values: Any, stream: int) -> None:
+        # A broken promise would go unnoticed here, and fault on a GPU.
+        if any(values[k] % multiple for k, multiple in multiples(source, aligned).items()):
+            raise AssertionError(f"misaligned arguments {values} for {source.parameters}")
+        arguments = [_argument(each.type, value) for each, value in zip(source.parameters, values, strict=True)]
+        with LOCK, _exact_bfloat16(), np.errstate(all="ignore"):
+            _function(source)[(programs,)](*arguments)
+
+    return launch

@@ -1,0 +1,63 @@
+"""A kernel's machine code, compiled ahead of time for a GPU that need not be present."""
+
+import importlib
+from collections.abc import Sequence
+from typing import Any
+
+from nonlin._backends.gpu.plan import Launch, Plan
+from nonlin._extras import optional
+from nonlin._kernels.dtypes import MASK, DType
+from nonlin._kernels.layout import NUMBER, Operand, dense
+from nonlin._kernels.op import Op
+
+TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
+
+_SIDE = 4096
+
+
+def compile_for(launch: Launch, target: str, misaligned: Sequence[int] = ()) -> Any:
+    """Triton's compiled kernel. `misaligned` has the positions of the operands that are not on 16 bytes."""
+    if target not in TARGETS:
+        raise ValueError(f"target must be one of {', '.join(TARGETS)}, got {target!r}")
+    optional("triton", "triton", "a GPU listing")
+    gpu = importlib.import_module("triton.backends.compiler").GPUTarget(*TARGETS[target])
+    return importlib.import_module("nonlin._backends.gpu.compiler").build(
+        launch.source, launch.aligned(misaligned), gpu
+    )
+
+
+def typical_launch(op: Op, dtype: DType, numbers: Sequence[int] | None = None) -> Launch:
+    """The launch for large contiguous matrices. The inputs `numbers`, by default the parameters, are Python numbers."""
+    numbers = op.parameters if numbers is None else numbers
+    rank = max([2, *(axis + 1 if axis >= 0 else -axis for axis in op.axes if axis is not None)])
+    whole = (*[2] * (rank - 2), _SIDE, _SIDE)
+
+    def operand(position: int, axis: int | None) -> Operand:
+        if position in numbers:
+            return NUMBER
+        if op.inputs[position].is_condition:
+            return Operand(MASK, (dense(MASK, whole, range(rank)).size // 8,), (1,))
+        shape = tuple(2 * size if axis is not None and k == axis % rank else size for k, size in enumerate(whole))
+        return dense(dtype, shape, range(rank))
+
+    return Plan(op, [operand(*each) for each in enumerate(op.axes)]).launches[-1]
+
+
+def assembly(op: Op, dtype: DType, target: str, numbers: Sequence[int] | None = None) -> str:
+    """The PTX or AMDGCN of `typical_launch`. A gradient op has no parameters, so pass its activation's as `numbers`."""
+    code = compile_for(typical_launch(op, dtype, numbers), target).asm
+    return _without_debug_information(code["ptx" if "ptx" in code else "amdgcn"])
+
+
+def _without_debug_information(text: str) -> str:
+    """It refers to generated source, and is most of the text."""
+    kept, skipping = [], False
+    for line in text.splitlines():
+        words = line.split()
+        if words and words[0] in (".section", ".text", ".amdgpu_metadata"):
+            skipping = ".debug" in line
+        if not skipping and not (
+            words and words[0].startswith((".loc", ".file", "$L__tmp", ".Ltmp")) and words[0] != ".local"
+        ):
+            kept.append(line)
+    return "\n".join(kept) + "\n"

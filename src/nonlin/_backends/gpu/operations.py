@@ -1,0 +1,148 @@
+"""Lowered operations and dtype conversions as lines of Triton.
+
+Every value has the whole tile's shape, so nothing depends on Triton's rules for promoting Python numbers. The compiler
+still computes a uniform value once a thread.
+"""
+
+import math
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+
+from nonlin._ir.expr import Expr
+from nonlin._kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, MASK, NUMBER, DType
+
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
+_CALLS = {"fma": "tl.fma", "abs": "tl.abs", "floor": "tl.floor", "select": "tl.where"}
+_BITWISE = {"bit_and": "&", "bit_xor": "^", "bit_add": "+", "shift_left": "<<", "shift_right": ">>"}
+
+
+def type_name(dtype: DType) -> str:
+    return "tl." + {NUMBER: "float64", MASK: "uint8"}.get(dtype, dtype.name)
+
+
+class Body:
+    """The statements of a kernel."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self._depth, self._numbers = 1, count()
+
+    def do(self, statement: str) -> None:
+        self.lines.append("    " * self._depth + statement)
+
+    def let(self, value: str, name: str | None = None) -> str:
+        name = name or f"v{next(self._numbers)}"
+        self.do(f"{name} = {value}")
+        return name
+
+    @contextmanager
+    def under(self, header: str) -> Iterator[None]:
+        self.do(f"{header}:")
+        self._depth += 1
+        yield
+        self._depth -= 1
+
+
+class Operations:
+    """Emits operations on tiles of the compute type. Values are the names of variables."""
+
+    def __init__(self, body: Body, shape: tuple[int, ...], compute: DType, result: DType) -> None:
+        self.let, self.shape, self.compute, self.result = body.let, shape, compute, result
+        self.real, self.word = type_name(compute), f"tl.uint{8 * compute.size}"
+
+    def full(self, value: object, type_: str) -> str:
+        return f"tl.full({self.shape}, {value}, {type_})"
+
+    def constant(self, value: float) -> str:
+        if self.compute.kind != "float":
+            return self.full(int(value), self.real)
+        if str(value) == "0.0" or 2.0**-126 <= abs(value) < math.inf:
+            return self.full(float(value), self.real)
+        # NaN and ±inf have no literal, Triton may read −0.0 as 0, and a subnormal could be flushed on its way.
+        return self._pattern(int.from_bytes(struct.pack(">f" if self.compute.size == 4 else ">d", value)))
+
+    def _pattern(self, bits: int) -> str:
+        return f"{self.full(hex(bits % 2 ** (8 * self.compute.size)), self.word)}.to({self.real}, bitcast=True)"
+
+    def _bits(self, value: str) -> str:
+        return f"{value}.to({self.word}, bitcast=True)"
+
+    def operation(self, expr: Expr, args: list[str]) -> str:
+        if expr.op == "stored":
+            return self.widen(self.narrow(args[0], self.compute, self.result), self.result)
+        return self.let(self._formula(expr, args))
+
+    def _formula(self, expr: Expr, args: list[str]) -> str:
+        op, single = expr.op, self.compute is FLOAT32
+        if op in _INFIX:
+            return f" {_INFIX[op]} ".join(args)
+        if op in _CALLS:
+            return f"{_CALLS[op]}({', '.join(args)})"
+        if op in _BITWISE:
+            other = self._bits(args[1]) if expr.attr is None else self.full(expr.attr, self.word)
+            return f"({self._bits(args[0])} {_BITWISE[op]} {other}).to({self.real}, bitcast=True)"
+        match op:
+            case "const":
+                return self.constant(expr.attr)
+            case "bits":
+                return self._pattern(expr.attr)
+            case "truth":
+                return self.full(int(expr.attr), "tl.int1")
+            case "neg":  # some versions of Triton read −x as 0 − x, which loses the sign of a zero
+                return f"{args[0]} * {self.constant(-1)}"
+            case "not":
+                return f"~{args[0]}"
+            case "signbit":
+                return f"{args[0]}.to(tl.int{8 * self.compute.size}, bitcast=True) < 0"
+            case "div":  # the plain forms of these two are approximate in float32, and exact in float64
+                return f"tl.div_rn({args[0]}, {args[1]})" if single else f"{args[0]} / {args[1]}"
+            case "sqrt":
+                return f"tl.sqrt_rn({args[0]})" if single else f"tl.sqrt({args[0]})"
+            case "round":
+                return self._round(args[0])
+        raise NotImplementedError(f"no GPU instruction for {op}")
+
+    def _round(self, x: str) -> str:
+        """To the nearest whole number, ties to even. From `whole` up every float is one."""
+        whole = self.let(self.constant(2.0**23 if self.compute is FLOAT32 else 2.0**52))
+        magnitude = self.let(f"tl.abs({x})")
+        rounded = self.let(f"tl.where({magnitude} < {whole}, ({magnitude} + {whole}) - {whole}, {magnitude})")
+        sign = f"{self._bits(x)} ^ {self._bits(magnitude)}"
+        return f"({self._bits(rounded)} | ({sign})).to({self.real}, bitcast=True)"
+
+    def widen(self, value: str, dtype: DType) -> str:
+        """From an element of `dtype` to the compute type."""
+        if type_name(dtype) == self.real:
+            return value
+        if dtype in (FLOAT16, BFLOAT16) and self.compute is not FLOAT32:
+            value = f"{value}.to(tl.float32)"
+        if self.compute.kind == "float":
+            return self.let(f"{value}.to({self.real})")
+        return self._saturate(self.let(f"{value}.to(tl.float64)"))
+
+    def _saturate(self, bound: str) -> str:
+        """A bound for integer data: truncated toward zero, and limited to the data's range. NaN becomes 0."""
+        span = 2 ** (8 * self.compute.size)
+        low = -span // 2 if self.compute.kind == "int" else 0
+        above = self.let(f"{bound} >= {self.full(float(low + span), 'tl.float64')}")
+        below = self.let(f"{bound} <= {self.full(float(low), 'tl.float64')}")
+        inside = self.let(f"tl.where({bound} == {bound}, {bound}.to({self.real}), {self.constant(0)})")
+        limited = self.let(f"tl.where({below}, {self.constant(low)}, {inside})")
+        return self.let(f"tl.where({above}, {self.constant(low + span - 1)}, {limited})")
+
+    def narrow(self, value: str, source: DType, dtype: DType) -> str:
+        """From `source` to an element of `dtype`, rounded once, to nearest even. The value may have any shape."""
+        if dtype == source:
+            return value
+        if source is FLOAT64 and dtype.size == 2:
+            value = self._round_to_odd(value)
+        return self.let(f"{value}.to({type_name(dtype)})")
+
+    def _round_to_odd(self, value: str) -> str:
+        """float64 to float32, truncated with a sticky last bit, so that rounding again equals rounding once."""
+        nearest = self.let(f"{value}.to(tl.float32)")
+        back, exact = self.let(f"tl.abs({nearest}.to(tl.float64))"), self.let(f"tl.abs({value})")
+        truncated = self.let(f"{nearest}.to(tl.uint32, bitcast=True) - ({back} > {exact}).to(tl.uint32)")
+        return self.let(f"({truncated} | ({back} != {exact}).to(tl.uint32)).to(tl.float32, bitcast=True)")

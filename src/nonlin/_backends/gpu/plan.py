@@ -1,0 +1,141 @@
+"""The launches of one call, worked out once from dtypes, shapes and strides."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any, Protocol
+
+from nonlin._backends.gpu.source import Source, kernel_source
+from nonlin._backends.gpu.tiling import VECTOR, Geometry, Tiling, tile_map, tile_sum
+from nonlin._ir.expr import variable
+from nonlin._ir.walk import inputs_of
+from nonlin._kernels.aliasing import Aliasing
+from nonlin._kernels.dtypes import FLOAT64, DType
+from nonlin._kernels.layout import Loops, Operand, plan_loops, result_type
+from nonlin._kernels.op import Op, derived
+from nonlin._kernels.program import Program, program_for
+
+Types = tuple[DType, tuple[DType, ...]]
+
+
+class Device(Protocol):
+    def launcher(self, source: Source, aligned: tuple[bool, ...], programs: int) -> Callable[..., None]: ...
+
+    def scratch(self, size: int) -> Any:
+        """An object with a `data_ptr()` to `size` float64s, which stay valid for work queued while it lives."""
+
+
+@derived
+def _part(op: Op, types: Types, writes: tuple[int, ...]) -> tuple[Program, tuple[int, ...]]:
+    """The program for some of the writes, and the reads that it needs."""
+    whole = program_for(op, *types)
+    general, usual = (tuple(values[j] for j in writes) for values in (whole.general, whole.usual))
+    needed = set(inputs_of([*general, *usual, whole.rare]))
+    reads = tuple(k for k, leaf in enumerate(whole.inputs) if leaf in needed)
+    return whole._replace(inputs=tuple(whole.inputs[k] for k in reads), general=general, usual=usual), reads
+
+
+@derived
+def _source(op: Op, types: Types, writes: tuple[int, ...], tiling: Tiling) -> Source:
+    return kernel_source(_part(op, types, writes)[0], tiling)
+
+
+def _passes(loops: Loops) -> list[tuple[int, ...]]:
+    """The writes of each launch. Sums over different loops get a launch each, which needs no large temporary.
+
+    What is not summed goes with the last, since it may overwrite an input.
+    """
+    sums: dict[tuple[bool, ...], list[int]] = {}
+    for j, access in enumerate(loops.writes):
+        if access.summed:
+            sums.setdefault(tuple(map(bool, access.strides)), []).append(j)
+    *earlier, last = sums.values() or [[]]
+    return [*map(tuple, earlier), (*last, *(j for j, access in enumerate(loops.writes) if not access.summed))]
+
+
+class Launch:
+    """One kernel with its sizes and strides. Only the alignment of its pointers is left to the call."""
+
+    def __init__(self, source: Source, geometry: Geometry, slots: Sequence[tuple[int, int]]) -> None:
+        self.source, self.tiling, self.programs = source, geometry.tiling, geometry.programs
+        self._slots = slots
+        self._constants = [geometry.arguments[each.name] for each in source.parameters[len(slots) :]]
+        ports = self.tiling.reads + self.tiling.writes
+        self._wide = [k for k, port in enumerate(ports) if port.is_wide]
+        self._launchers: dict[tuple[int, ...], Callable[..., None]] = {}
+
+    def aligned(self, misaligned: Sequence[int] = ()) -> tuple[bool, ...]:
+        return tuple(k in self._wide and k not in misaligned for k in range(len(self._slots)))
+
+    def run(self, values: Sequence[Any], device: Device, stream: int) -> None:
+        operands = [values[source] + offset if offset else values[source] for source, offset in self._slots]
+        misaligned = tuple([k for k in self._wide if operands[k] % VECTOR])
+        launch = self._launchers.get(misaligned)
+        if launch is None:
+            launch = device.launcher(self.source, self.aligned(misaligned), self.programs)
+            self._launchers[misaligned] = launch
+        launch(*operands, *self._constants, stream=stream)
+
+
+class Plan:
+    """How to run `op` on operands of these layouts, into fresh results or into `out`. A plan serves one device."""
+
+    def __init__(self, op: Op, operands: Sequence[Operand], out: Sequence[Operand] = ()) -> None:
+        self._loops = loops = plan_loops(op, operands, out)
+        self._op, self._inputs, self.results = op, len(operands), loops.results
+        self._types = result_type(op, operands[0].dtype), tuple(result.dtype for result in self.results)
+        self._totals: dict[int, tuple[int, Plan]] = {}  # for a result's source: the size of its partial sums, their sum
+        self.aliasing = Aliasing(op, [*operands, *out])
+        passes = _passes(loops) if prod(loops.sizes) else []
+        self.launches = [self._launch(writes, last=writes is passes[-1]) for writes in passes]
+        # Sums over nothing, which the caller has to clear.
+        self.zeros = [] if passes else [j for j, result in enumerate(self.results) if result.size]
+
+    def _launch(self, chosen: tuple[int, ...], *, last: bool) -> Launch:
+        loops = self._loops
+        program, needed = _part(self._op, self._types, chosen)
+        reads, writes = [loops.reads[k] for k in needed], [loops.writes[j] for j in chosen]
+        sums = {access.source: self.results[access.source - self._inputs] for access in writes if access.summed}
+        if sums:
+            in_place = last and all(map(_is_dense, sums.values()))
+            geometry = tile_sum(program, loops.sizes, reads, writes, in_place=in_place)
+        else:
+            geometry = tile_map(program, loops.sizes, reads, writes)
+        slots = []
+        for k, access in enumerate(reads + writes):
+            offset = access.offset
+            if access.summed and geometry.tiling.partial:
+                geometry.arguments[f"row{k}"] = sums[access.source].size
+                self._totals[access.source] = self._total(sums[access.source], geometry.chunks)
+            elif access.summed:
+                offset = offset // FLOAT64.size * access.dtype.size
+            slots.append((access.source, offset))
+        return Launch(_source(self._op, self._types, chosen, geometry.tiling), geometry, slots)
+
+    def _total(self, result: Operand, chunks: int) -> tuple[int, Plan]:
+        """Adding up the chunks is a sum like any other, so many of them are added in further rounds."""
+        row = result.dense(FLOAT64)
+        rows = Operand(FLOAT64, (chunks, *row.shape), (row.size * FLOAT64.size, *row.strides))
+        return rows.size, Plan(_TOTAL, [rows, result], [result])
+
+    def run(self, values: Sequence[Any], device: Device, stream: int) -> None:
+        """`values` has each input's address, or its value if it is a Python number, then each result's address."""
+        if not self._totals:
+            for launch in self.launches:
+                launch.run(values, device, stream)
+            return
+        partials = {source: device.scratch(size) for source, (size, _) in self._totals.items()}
+        redirected = [partials[k].data_ptr() if k in partials else value for k, value in enumerate(values)]
+        for launch in self.launches:
+            launch.run(redirected, device, stream)
+        for source, (_, total) in self._totals.items():
+            total.run([redirected[source], 0, values[source]], device, stream)
+
+
+_TOTAL = Op("sum", (variable("rows"), variable("model")), (variable("rows"),), like=(1,), axes=(None, None))
+
+
+def _is_dense(operand: Operand) -> bool:
+    dense = operand.dense(operand.dtype)
+    return all(a == b or size == 1 for a, b, size in zip(operand.strides, dense.strides, operand.shape, strict=True))
