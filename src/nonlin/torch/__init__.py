@@ -1,0 +1,101 @@
+"""PyTorch modules for the catalog, `patch` for models that exist already, and `recompute`."""
+
+# ruff: noqa: E402
+from nonlin._extras import optional as _optional
+
+_optional("torch", "torch", "nonlin.torch")
+
+from nonlin.torch._additional import (
+    XIELU,
+    GeGLU,
+    QuickGELU,
+    ReGLU,
+    ScaledSoftplus,
+    Snake,
+    SoftReLU,
+    SquaredReLU,
+    Squareplus,
+    StarReLU,
+    SwiGLU,
+    Swish,
+)
+from nonlin.torch._generic import ActivationModule, Learnable
+from nonlin.torch._patching import Report, patch, register, unpatch
+from nonlin.torch._patching.classes import _new_patched
+from nonlin.torch._recompute import recompute
+from nonlin.torch._standard import (
+    CELU,
+    ELU,
+    GELU,
+    GLU,
+    SELU,
+    Hardshrink,
+    Hardsigmoid,
+    Hardswish,
+    Hardtanh,
+    LeakyReLU,
+    LogSigmoid,
+    Mish,
+    PReLU,
+    ReLU,
+    ReLU6,
+    RReLU,
+    Sigmoid,
+    SiLU,
+    Softplus,
+    Softshrink,
+    Softsign,
+    Tanh,
+    Tanhshrink,
+    Threshold,
+)
+
+__all__ = [
+    "CELU",
+    "ELU",
+    "GELU",
+    "GLU",
+    "SELU",
+    "XIELU",
+    "ActivationModule",
+    "GeGLU",
+    "Hardshrink",
+    "Hardsigmoid",
+    "Hardswish",
+    "Hardtanh",
+    "LeakyReLU",
+    "Learnable",
+    "LogSigmoid",
+    "Mish",
+    "PReLU",
+    "QuickGELU",
+    "RReLU",
+    "ReGLU",
+    "ReLU",
+    "ReLU6",
+    "Report",
+    "ScaledSoftplus",
+    "SiLU",
+    "Sigmoid",
+    "Snake",
+    "SoftReLU",
+    "Softplus",
+    "Softshrink",
+    "Softsign",
+    "SquaredReLU",
+    "Squareplus",
+    "StarReLU",
+    "SwiGLU",
+    "Swish",
+    "Tanh",
+    "Tanhshrink",
+    "Threshold",
+    "patch",
+    "recompute",
+    "register",
+    "unpatch",
+]
+
+# Pickles name this package, so that the private files behind it can move.
+for _stored in (_new_patched, *(globals()[_name] for _name in __all__)):
+    _stored.__module__ = __name__

@@ -1,0 +1,68 @@
+"""What a trace assumed of its module, as values that can be compared and hashed."""
+
+import functools
+import types
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.modules import module as hooks
+
+from nonlin.torch._patching.purity import CODE, CONSTANTS
+
+Path = tuple[str, ...]  # attribute names, from the module down
+ABSENT = object()
+
+ORIGINAL = "_nonlin_original"  # on a patched class, the class that it was made from
+
+
+def original_class(cls: type) -> Any:
+    return cls.__dict__.get(ORIGINAL, cls)
+
+
+def follow(module: Any, path: Path) -> Any:
+    for name in path:
+        module = getattr(module, name, ABSENT)
+    return module
+
+
+def is_constant(value: Any) -> bool:
+    if isinstance(value, functools.partial):
+        return all(map(is_constant, (value.func, *value.args, *value.keywords.values())))
+    return all(map(is_constant, value)) if type(value) is tuple else isinstance(value, (*CONSTANTS, *CODE))
+
+
+def fingerprint(value: Any) -> Hashable:
+    """All that a trace can learn from reading an attribute, short of reading further into it."""
+    kind = type(value)
+    if kind in CONSTANTS:
+        return kind, value
+    if isinstance(value, nn.Module):
+        kind = original_class(kind)
+        return kind, kind.forward  # type: ignore[attr-defined]
+    if isinstance(value, Tensor):
+        return Tensor
+    if kind is types.MethodType:
+        return kind, value.__func__
+    if not is_constant(value):
+        return kind
+    return (kind, value.func, value.args, *value.keywords.items()) if kind is functools.partial else (kind, value)
+
+
+def fingerprints(module: nn.Module, paths: Sequence[Path]) -> tuple[Hashable, ...]:
+    try:
+        return tuple([fingerprint(follow(module, path)) for path in paths])
+    except Exception:  # a property raised, as it did in the trace, which was refused for that
+        return ()
+
+
+def is_watched(module: nn.Module) -> bool:
+    """Whether calling the module does more than run its class's forward, so that the call must not be left out."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
+        or hooks._has_any_global_hook()
+    )

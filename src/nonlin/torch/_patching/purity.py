@@ -1,0 +1,134 @@
+"""Stop a traced forward before it does anything that a replay would leave out, or reads what no guard covers."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import gc
+import logging
+import math
+import sys
+import types
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+from typing import Any, NoReturn, TypeVar
+
+import torch
+from torch import overrides
+
+from nonlin.torch._patching.operations import FUNCTIONS
+
+T = TypeVar("T")
+
+CONSTANTS = (type(None), bool, int, float, str, torch.dtype)
+CODE = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type)
+
+_PURE = {
+    *(isinstance, getattr, hasattr, len, min, max, abs, pow),
+    *(overrides.has_torch_function, overrides.has_torch_function_unary, overrides.has_torch_function_variadic),
+    *filter(callable, vars(math).values()),
+}
+_WRITES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR", "STORE_SLICE", "DELETE_ATTR", "DELETE_SUBSCR", "IMPORT_NAME")
+
+
+class Refusal(BaseException):
+    """Why a module is left alone. Not an Exception, so that the traced code does not catch it."""
+
+
+@functools.lru_cache(maxsize=1024)
+def _read(code: types.CodeType) -> tuple[str | None, list[tuple[str, str | None]]]:
+    """What is wrong with a function, if anything, and the globals that it reads, each with the attribute taken of it."""
+    pairs = list(pairwise(dis.get_instructions(code)))
+    fault = None
+    for before, each in pairs:
+        if each.opname in _WRITES or (each.opname == "STORE_DEREF" and each.argval in code.co_freevars):
+            fault = "changes state"
+        elif each.opname == "IS_OP" and (before.opname, before.argval) != ("LOAD_CONST", None):
+            fault = "compares with `is`"  # which a symbol cannot intercept
+    loads = [(each, after) for each, after in pairs if each.opname in ("LOAD_GLOBAL", "LOAD_DEREF")]
+    return fault, [(each.argval, after.argval if after.opname == "LOAD_ATTR" else None) for each, after in loads]
+
+
+def _outside_values(frame: types.FrameType) -> Iterator[tuple[str, Any, Any]]:
+    """(name, value, namespace) for what a function takes from its globals and, with no namespace, from its closure."""
+    code = frame.f_code
+    for name, attribute in _read(code)[1]:
+        if name in code.co_freevars:
+            yield name, frame.f_locals.get(name), None
+        elif name in frame.f_globals and name not in code.co_cellvars:
+            value = frame.f_globals[name]
+            yield name, value, frame.f_globals
+            if isinstance(value, types.ModuleType | type) and attribute in vars(value):
+                yield attribute or "", vars(value)[attribute or ""], vars(value)
+
+
+class Watch:
+    """A profiler that sees each function before it runs. The tracer's own, and all below them, are exempt."""
+
+    def __init__(self, exempt: dict[str, Any]) -> None:
+        self._exempt = exempt  # the tracer's globals
+        self._inside: types.FrameType | None = None
+        self.builtin: Any = None  # the C function that the traced code is in
+        self.globals: dict[tuple[int, str], tuple[Any, str, Any]] = {}  # (namespace, name, value) of constants read
+
+    def __call__(self, frame: types.FrameType, event: str, arg: Any) -> None:
+        if self._inside is not None:
+            if event == "return" and frame is self._inside:
+                self._inside = None
+        elif event == "call":
+            if frame.f_globals is self._exempt or frame.f_code is overrides.handle_torch_function.__code__:
+                self._inside = frame
+            else:
+                self._check(frame)
+        elif event == "c_call" and frame.f_globals is not globals():
+            if arg not in _PURE and arg not in FUNCTIONS:
+                refuse(f"it calls {arg.__name__}")
+            self.builtin = arg
+        else:
+            self.builtin = None
+
+    def _check(self, frame: types.FrameType) -> None:
+        if frame.f_globals is vars(torch.nn.functional):
+            return
+        if frame.f_code is torch.autograd.Function.apply.__code__:
+            refuse("it has a backward pass of its own")
+        if fault := _read(frame.f_code)[0]:
+            refuse(f"its {frame.f_code.co_name} {fault}")
+        for name, value, namespace in _outside_values(frame):
+            if not isinstance(value, (*CONSTANTS, *CODE, functools.partial, logging.Logger)):
+                refuse(f"it uses {name}, an object outside the module")
+            elif namespace is not None and isinstance(value, CONSTANTS):
+                self.globals[id(namespace), name] = namespace, name, value
+
+    def run(self, function: Callable[..., T], *args: Any) -> T:
+        self._inside = None
+        sys.setprofile(self)
+        try:
+            return function(*args)
+        finally:
+            sys.setprofile(None)
+
+    def nested(self, function: Callable[..., T], *args: Any) -> T:
+        """Watch a call that the tracer makes from within `run`."""
+        inside, self._inside = self._inside, None
+        result = function(*args)
+        self._inside = inside
+        return result
+
+
+def refuse(reason: str) -> NoReturn:
+    raise Refusal(reason)
+
+
+def isolated(function: Callable[[], T]) -> T:
+    """Call it on a new thread, which has none of the caller's profiler, torch modes or compiler, and with the garbage
+    collector off, whose finalizers the watch would take for the traced code."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(function).result()
+    finally:
+        if collecting:
+            gc.enable()
