@@ -103,10 +103,10 @@ class Expr(Symbolic):
         return apply("le", other, self)
 
     def __eq__(self, other: Real) -> Expr:  # type: ignore[override]
-        return apply("eq", self, other)
+        return NotImplemented if isinstance(other, str | None) else apply("eq", self, other)
 
     def __ne__(self, other: Real) -> Expr:  # type: ignore[override]
-        return apply("ne", self, other)
+        return NotImplemented if isinstance(other, str | None) else apply("ne", self, other)
 
     def __and__(self, other: Expr | bool) -> Expr:
         return apply("and", self, other)
