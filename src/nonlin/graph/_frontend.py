@@ -1,0 +1,113 @@
+"""An activation that is called on a node gives a node."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from nonlin._definition.formula import CHANNELWISE
+from nonlin._frontends import requirements
+from nonlin._frontends.base import Frontend
+from nonlin._kernels.op import Op, derived
+from nonlin.graph._devices import Shape, as_array, is_tensor
+from nonlin.graph._node import Node, constant
+from nonlin.graph._operation import Operation, zeros_like
+
+
+class _Reshape(Node):
+    """The first input, in a shape that follows from its own and the second's."""
+
+    def __init__(self, value: Node, model: Node, rule: Callable[[Shape, Shape], Shape]) -> None:
+        super().__init__([value, model], op_name="reshape")
+        self._rule = rule
+
+    def compute(self, input_vals: Sequence[Any], output_val: Any, stream_handle: Any = None) -> None:
+        output_val[...] = input_vals[0].reshape(output_val.shape)
+
+    def gradient(self, output_grad: Any) -> list[Node]:
+        return [_Reshape(output_grad, self.inputs[0], _as_model), zeros_like(self.inputs[1])]
+
+    def infer_shape(self, input_shapes: Sequence[Sequence[int]]) -> Shape:
+        return self._rule(tuple(input_shapes[0]), tuple(input_shapes[1]))
+
+    def _reads(self, position: int) -> bool:
+        return position == 0
+
+
+def _as_model(shape: Shape, model: Shape) -> Shape:
+    return model
+
+
+def _along_channels(shape: Shape, x: Shape) -> Shape:
+    if len(shape) != 1:
+        return shape
+    channels = x[1] if len(x) > 1 else 1
+    if shape[0] not in (1, channels):
+        raise ValueError(f"a 1-D per-channel parameter must have size 1 or that of axis 1, {channels}, got {shape[0]}")
+    return (shape[0], *[1] * (len(x) - 2)) if x else ()
+
+
+class _Uniform(Node):
+    """Draws from [0, 1) in the shape of the input, afresh in each run."""
+
+    def compute(self, input_vals: Sequence[Any], output_val: Any, stream_handle: Any = None) -> None:
+        if is_tensor(output_val):
+            output_val.uniform_()
+        else:
+            output_val[...] = np.random.random_sample(output_val.shape)
+
+    def gradient(self, output_grad: Any) -> list[Node]:
+        return [zeros_like(self.inputs[0])]
+
+    def infer_shape(self, input_shapes: Sequence[Sequence[int]]) -> Shape:
+        return tuple(input_shapes[0])
+
+    def _reads(self, position: int) -> bool:
+        return False
+
+
+@derived
+def _single(op: Op, index: int) -> Op:
+    return replace(op, outputs=(op.outputs[index],), like=(op.like[index],))
+
+
+def _nodes(op_name: str, op: Op, args: Sequence[Any]) -> list[Node]:
+    requirements.check(op, args, wide=True, library=None)
+    reshaped = {
+        position: _Reshape(arg, args[0], _along_channels)
+        for position, arg in enumerate(args)
+        if isinstance(arg, Node) and op.inputs[position].attr.endswith(CHANNELWISE)
+    }
+    ready = [reshaped.get(position, arg) for position, arg in enumerate(args)]
+    nodes = [Operation(op_name, _single(op, index), ready) for index in range(len(op.outputs))]
+    return [
+        _Reshape(node, args[like], _as_model) if like in reshaped else node
+        for node, like in zip(nodes, op.like, strict=True)
+    ]
+
+
+class GraphFrontend(Frontend):
+    name = "graph nodes"
+
+    def adopt(self, value: Any, like: Any, label: str) -> Node:
+        return constant(as_array(value, label))
+
+    def apply(self, op: Op, args: Sequence[Any], out: Sequence[Any] = ()) -> Sequence[Node]:
+        if out:
+            raise ValueError(f"{op.name}: a graph node takes no out; pass the buffer to the node's compute")
+        return _nodes(f"{op.name}_grad", op, args)
+
+    def activate(self, op: Op, args: Sequence[Any], save: str | None = None, inplace: bool = False) -> Node:
+        """The executor decides what is stored, so `save` and `inplace` have nothing to change."""
+        return _nodes(op.name, op, args)[0]
+
+    def uniform(self, op: Op, x: Any, low: Any, high: Any) -> Any:
+        return low + (high - low) * _Uniform([zeros_like(x)], op_name="uniform")
+
+    def reshape(self, array: Any, shape: tuple[int, ...]) -> Any:
+        """Only per-channel parameters and their gradients are reshaped, which `_nodes` has seen to."""
+        return array
+
+
+FRONTEND = GraphFrontend()
