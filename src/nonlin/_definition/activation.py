@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from nonlin._definition import pickling
+from nonlin._definition import handles, pickling
 from nonlin._definition.arguments import Pattern, adopted, pattern_of, variant_of
 from nonlin._definition.formula import Formula, Variant
+from nonlin._definition.routes import Route, shortcut
 from nonlin._frontends import requirements
 from nonlin._frontends.base import Frontend
+from nonlin._frontends.keras_config import SavedByName
 from nonlin._ir import tracing
 from nonlin._ir.expr import Expr, apply, real
 from nonlin._ir.walk import substitute
@@ -36,7 +39,7 @@ def _checked(op: Op, source: Op) -> Op:
     return replace(op, requirements=source.requirements + op.requirements)
 
 
-class Activation:
+class Activation(SavedByName):
     """An activation: call it for its value, and see `grad`, `grad_from_output` and `derivative`.
 
     A call takes the formula's arguments, and these keywords:
@@ -55,6 +58,9 @@ class Activation:
         self.__signature__ = _public_signature(formula.signature)
         self._formula = formula
         self._patterns: dict[tuple[type, ...], Pattern] = {}
+        self._bare: dict[type, Callable[..., Any]] = {}  # shortcuts for f(x), by the type of x
+        self._routes: dict[tuple[Any, ...], Route] = {}  # for other calls, by their keywords and types
+        self._handle = handles.register(self)
 
     def __repr__(self) -> str:
         return f"<activation {self.__name__}>"
@@ -65,6 +71,23 @@ class Activation:
     def __call__(
         self, /, *args: Any, out: Any = None, precision: str | None = None, save: str | None = None, **kwargs: Any
     ) -> Any:
+        if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+            return self._compiled("__call__", args, kwargs, out=out, precision=precision, save=save)
+        if out is None:
+            if len(args) == 1 and not kwargs and precision is None and save is None:
+                if (function := self._bare.get(type(args[0]))) is not None:
+                    return function(args[0])
+            else:
+                values = (*args, *kwargs.values()) if kwargs else args
+                route = self._routes.get((*kwargs, *map(type, values)))
+                if route is not None and (function := route.find(values, precision, save)) is not None:
+                    return function(*values)
+        return self._first_call(args, kwargs, out, precision, save)
+
+    def _first_call(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, precision: str | None, save: str | None
+    ) -> Any:
+        """Check the call and make it. Where its arguments need no converting, the next like it takes a shortcut."""
         formula = self._formula
         values = formula.bind(args, kwargs)
         pattern = self._pattern(values)
@@ -81,7 +104,22 @@ class Activation:
         if out is not None:
             return call.frontend.apply(op, call.args, (out,))[0]
         result = call.frontend.activate(op, call.args, save, inplace)
+        if not (pattern.numbers or pattern.foreign or call.variant.draws):
+            function = shortcut(formula, pattern, len(args), kwargs, values, op, save, inplace)
+            if len(args) == 1 and not kwargs and precision is None and save is None:
+                self._bare[type(args[0])] = function
+            else:
+                given = (*args, *kwargs.values())
+                route = self._routes.setdefault(
+                    (*kwargs, *map(type, given)), Route(formula, pattern, len(args), kwargs)
+                )
+                route.add(given, precision, save, function)
         return result[()] if pattern.scalar else result
+
+    def _compiled(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any], **options: Any) -> Any:
+        from nonlin._definition import compiling  # it imports PyTorch
+
+        return compiling.call(self._handle, method, args, {**kwargs, **options})
 
     def grad(
         self, g: Any, /, *args: Any, wrt: Wrt = None, out: Any = None, precision: str | None = None, **kwargs: Any
@@ -91,6 +129,8 @@ class Activation:
         `wrt` names the arguments: a string gives an array and a tuple a tuple. The default is the data inputs. Each
         gradient has its argument's shape, summed over the axes along which that was broadcast.
         """
+        if _is_compiling():
+            return self._compiled("grad", (g, *args), kwargs, wrt=wrt, out=out, precision=precision)
         call = self._resolve_derivative(args, kwargs, precision, g)
         op, positions = call.variant.op, self._positions(call.variant, wrt)
         return self._gradients(call, _checked(vjp(op, positions), op), call.args, wrt, out)
@@ -100,6 +140,8 @@ class Activation:
         **kwargs: Any,
     ) -> Any:  # fmt: skip
         """As `grad`, with the output `y` in place of x. ValueError where the output does not determine the gradient."""
+        if _is_compiling():
+            return self._compiled("grad_from_output", (g, y, *args), kwargs, wrt=wrt, out=out, precision=precision)
         call = self._resolve_derivative((y, *args), kwargs, precision, g)
         op, (*inputs, g) = call.variant.op, call.args
         backward = required_scheme(op, self._positions(call.variant, wrt), "output").backward
@@ -110,6 +152,8 @@ class Activation:
         **kwargs: Any,
     ) -> Any:  # fmt: skip
         """The derivative of this order along each argument in `wrt`, element by element: nothing is summed."""
+        if _is_compiling():
+            return self._compiled("derivative", args, kwargs, order=order, wrt=wrt, out=out, precision=precision)
         if isinstance(order, bool) or not hasattr(order, "__index__"):
             raise TypeError(f"{self.__name__}: order must be an integer, got {order!r}")
         if order < 0:
@@ -138,7 +182,7 @@ class Activation:
         if variant is None:
             variant = pattern.variants[key] = variant_of(self._formula, pattern, values, precision == "high")
         ready = values
-        if pattern.numbers or pattern.foreign or self._formula.channelwise:
+        if pattern.numbers or pattern.foreign or pattern.channelwise:
             ready = adopted(self._formula, pattern, values, self._names(values))
         return _Call(pattern.frontend, variant, [ready[k] for k in pattern.runtime], pattern, values)
 
@@ -222,6 +266,11 @@ class Activation:
     @staticmethod
     def _packaged(results: Sequence[Any], wrt: Wrt) -> Any:
         return results[0] if isinstance(wrt, str) or (wrt is None and len(results) == 1) else tuple(results)
+
+
+def _is_compiling() -> bool:
+    """Whether torch.compile is reading this code instead of running it. `__call__` spells this out, to save a call."""
+    return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
 
 
 def _rank(value: Any) -> int:

@@ -23,6 +23,7 @@ class Pattern(NamedTuple):
     selectors: tuple[int, ...]  # positions of the others, but for `inplace`
     numbers: tuple[int, ...]  # run-time values to be made Python numbers
     foreign: tuple[int, ...]  # run-time values for the front end to adopt
+    channelwise: tuple[int, ...]  # arrays and lists that run along axis 1 if they are 1-D
     model: int | None  # a value that is the front end's own array
     scalar: bool  # no argument is an array or a list, so results are not either
     variants: dict[tuple[Any, ...], Variant]
@@ -31,7 +32,15 @@ class Pattern(NamedTuple):
 def _is_number(kind: type) -> bool:
     if issubclass(kind, np.generic):  # bfloat16 is in no abstract class
         return np.dtype(kind).kind in "fiub" or kind.__name__ == "bfloat16"
-    return issubclass(kind, numbers.Real)
+    return issubclass(kind, numbers.Real) or kind.__name__ in ("SymInt", "SymFloat")  # sizes, under torch.export
+
+
+def _selects(formula: Formula, position: int, kind: type) -> bool:
+    """An integer may stand for a boolean, as in PyTorch."""
+    default = formula.defaults[position]
+    if kind is np.bool_ or (type(default) is bool and issubclass(kind, int | np.integer)):
+        kind = bool
+    return formula.selects(position, kind)
 
 
 def pattern_of(formula: Formula, kinds: Sequence[type], names: Sequence[str]) -> Pattern:
@@ -39,11 +48,15 @@ def pattern_of(formula: Formula, kinds: Sequence[type], names: Sequence[str]) ->
     for name, kind in zip(names, kinds, strict=True):
         if kind is type(MISSING):
             raise TypeError(f"{formula.name}: takes the arguments {', '.join(formula.names)}, got no {name}")
-    selectors = [k for k in range(count) if formula.selects(k, bool if kinds[k] is np.bool_ else kinds[k])]
+    selectors = [k for k in range(count) if _selects(formula, k, kinds[k])]
+    for k in range(formula.data_count, count):
+        if k not in selectors and type(default := formula.defaults[k]) in (str, bool):
+            wanted = "a string" if type(default) is str else "True or False"
+            raise TypeError(f"{formula.name}: {names[k]} must be {wanted}, got {kinds[k].__name__}")
     runtime = tuple(k for k in range(len(kinds)) if k not in selectors)
     chosen = tuple(k for k in selectors if k != formula.inplace)
     if Expr in kinds:
-        return Pattern(None, runtime, chosen, (), (), None, False, {})
+        return Pattern(None, runtime, chosen, (), (), (), None, False, {})
 
     ranks = {k: rank for k in runtime if (rank := registry.rank_of(kinds[k])) is not None}
     lists = [k for k in runtime if kinds[k] in (list, tuple)]
@@ -56,7 +69,9 @@ def pattern_of(formula: Formula, kinds: Sequence[type], names: Sequence[str]) ->
     foreign = tuple(k for k in runtime if k not in own and (k == 0 or k in ranks or k in lists))
     others = tuple(k for k in runtime if k not in own and k not in foreign and kinds[k] not in (float, int))
     frontend = registry.frontend_at(rank)
-    return Pattern(frontend, runtime, chosen, others, foreign, min(own, default=None), not ranks and not lists, {})
+    channelwise = tuple(k for k in (*own, *foreign) if k < count and names[k] in formula.channelwise)
+    model, scalar = min(own, default=None), not ranks and not lists
+    return Pattern(frontend, runtime, chosen, others, foreign, channelwise, model, scalar, {})
 
 
 def variant_of(formula: Formula, pattern: Pattern, values: Sequence[Any], high: bool) -> Variant:
@@ -71,7 +86,7 @@ def variant_of(formula: Formula, pattern: Pattern, values: Sequence[Any], high: 
             value = operator.index(value)
         elif isinstance(value, str) and type(default) in (int, float):
             raise TypeError(f"{formula.name}: {name} must be a number or an array, got {value!r}")
-        selectors[k] = bool(value) if isinstance(value, np.bool_) else value
+        selectors[k] = bool(value) if name != "dim" and isinstance(value, np.bool_ | np.integer | int) else value
     try:
         return formula.variant(tuple(selectors), high)
     except TypeError as error:
@@ -90,16 +105,6 @@ def adopted(formula: Formula, pattern: Pattern, values: Sequence[Any], names: Se
     like = None if pattern.model is None else values[pattern.model]
     for k in pattern.foreign:
         values[k] = frontend.adopt(values[k], like, f"{formula.name}: {names[k]}")
-    for name in formula.channelwise:
-        k = formula.names.index(name)
-        if len(getattr(values[k], "shape", ())) == 1:
-            values[k] = frontend.reshape(values[k], _channel_shape(formula, name, values[k].shape[0], values[0].shape))
+    for k in pattern.channelwise:
+        values[k] = frontend.along_channels(values[k], values[0], f"{formula.name}: {names[k]}")
     return values
-
-
-def _channel_shape(formula: Formula, name: str, size: int, shape: Sequence[int]) -> tuple[int, ...]:
-    """PyTorch's rule for prelu: a 1-D parameter runs along axis 1."""
-    channels = shape[1] if len(shape) > 1 else 1
-    if size != 1 and channels is not None and size != channels:
-        raise ValueError(f"{formula.name}: a 1-D {name} must have size 1 or that of axis 1, {channels}, got {size}")
-    return (size, *[1] * (len(shape) - 2)) if len(shape) else ()

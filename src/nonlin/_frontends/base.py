@@ -1,7 +1,7 @@
 """What an activation asks of an array library."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from nonlin._kernels.op import Op
@@ -28,12 +28,31 @@ class Frontend(ABC):
         """An activation's one result. `save` says what autodiff is to keep."""
         return self.apply(op, args, args[:1] if inplace else ())[0]
 
+    def prepare(self, op: Op, kinds: Sequence[type], save: str | None, inplace: bool) -> Callable[..., Any]:
+        """`activate` as a function of arguments of these types, which later calls go straight to."""
+        return lambda *args: self.activate(op, args, save, inplace)
+
     def uniform(self, op: Op, x: Any, low: Any, high: Any) -> Any:
         """Draws in the shape of x, from the library's own generator."""
         raise TypeError(
             f"{op.name}: {self.name} have no global generator to draw from; "
             "draw the slopes yourself and pass them to leaky_relu"
         )
+
+    def shape(self, array: Any) -> tuple[int, ...]:
+        return tuple(array.shape)
+
+    def along_channels(self, array: Any, x: Any, label: str) -> Any:
+        """A channelwise parameter, shaped to broadcast. PyTorch's rule for prelu: a 1-D one runs along axis 1 of x."""
+        if len(own := self.shape(array)) != 1:
+            return array
+        size, shape = own[0], self.shape(x)
+        channels = shape[1] if len(shape) > 1 else 1
+        if size != 1 and channels is not None and size != channels:
+            raise ValueError(f"{label} must have size 1 or that of axis 1, {channels}, when it is 1-D, got {size}")
+        if len(shape) in (1, 2):
+            return array
+        return self.reshape(array, (size, *[1] * (len(shape) - 2)) if shape else ())
 
     def reshape(self, array: Any, shape: tuple[int, ...]) -> Any:
         return array.reshape(shape)

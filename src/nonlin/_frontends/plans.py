@@ -10,7 +10,11 @@ _MOST = 512  # for each op; a program with ever new shapes would otherwise grow 
 
 
 def remember(op: Op, key: tuple[Any, ...], plan: T) -> T:
-    if len(op.plans) >= _MOST:
-        op.plans.clear()
-    op.plans[key] = plan
+    return remember_in(op.plans, key, plan)
+
+
+def remember_in(plans: dict[Any, T], key: tuple[Any, ...], plan: T) -> T:
+    if len(plans) >= _MOST:
+        plans.clear()
+    plans[key] = plan
     return plan

@@ -22,17 +22,23 @@ def _subjects(op: Op) -> tuple[list[tuple[Requirement, list[int]]], set[tuple[An
     return [(each, [positions[leaf] for leaf in inputs_of([each.condition])]) for each in op.requirements], set()
 
 
+@derived
+def subjects(op: Op) -> tuple[int, ...]:
+    """The positions of the inputs that any requirement is about."""
+    return tuple({position for _, positions in _subjects(op)[0] for position in positions})
+
+
 def violation(op: Op, args: Sequence[Any], wide: bool, library: Library | None) -> str | None:
     """What is wrong, if anything. `wide` says that x is a float64, and parameters are not rounded to float32.
 
     Arrays are read with `library`. Without one, only Python numbers are checked: reading an array that lives on a
     device, or is being traced, would wait for it or fail.
     """
-    subjects, passed = _subjects(op)
-    for requirement, positions in subjects:
+    requirements, passed = _subjects(op)
+    for requirement, positions in requirements:
         values = [args[position] for position in positions]
         numbers = all(isinstance(value, int | float) for value in values)
-        key = (requirement.message, wide, *values)
+        key = (id(requirement), wide, *values)
         reader = NUMPY if numbers else library
         if reader is None or (numbers and key in passed):
             continue

@@ -1,29 +1,51 @@
-"""Eager autograd. A backward pass is itself an op, so it is differentiable in the same way, to any order."""
+"""Autograd, in both directions. A derivative is itself an op, so it is differentiable in the same way, to any order."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
+from torch._C import _are_functorch_transforms_active, is_grad_enabled
+from torch._C._functorch import unwrap_if_dead
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
 
-from nonlin._frontends.torch.execute import execute
-from nonlin._frontends.torch.library import TORCH_DTYPES, operand_of
-from nonlin._kernels.op import Op, vjp
+from nonlin._frontends.torch import batching, cpu, dispatcher, execute, export
+from nonlin._frontends.torch.context import SYMBOLIC_TYPES, is_exporting, is_intercepted
+from nonlin._frontends.torch.library import TORCH_DTYPES
+from nonlin._frontends.torch.observer import OBSERVER
+from nonlin._kernels.op import Op, jvp, vjp
 from nonlin._kernels.saving import Scheme
 
 Tensor = torch.Tensor
+Gradients = tuple[Tensor | None, ...]
+
+
+def _entry(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python wrapper, which takes longer than a small kernel and refuses torch.func."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
 
 
 def needing_grad(args: Sequence[Any]) -> tuple[int, ...]:
     """The positions of the arguments whose gradients autograd would record."""
-    if not torch.is_grad_enabled():
+    if not is_grad_enabled():
         return ()
     return tuple([k for k, arg in enumerate(args) if isinstance(arg, Tensor) and arg.requires_grad])
 
 
-def _save(ctx: Any, args: Sequence[Any]) -> None:
-    ctx.others = [None if isinstance(arg, Tensor) else arg for arg in args]
-    ctx.save_for_backward(*[arg for arg in args if isinstance(arg, Tensor)])
-    ctx.set_materialize_grads(False)
+def may_have_tangents() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def _save(ctx: Any, kept: list[Any]) -> list[Tensor]:
+    """Takes the tensors out of `kept`, and leaves None in their places."""
+    tensors = []
+    for position, value in enumerate(kept):
+        if isinstance(value, Tensor):
+            tensors.append(value)
+            kept[position] = None
+    ctx.others, ctx.to_save, ctx.materialize_grads = kept, tuple(tensors), False
+    return tensors
 
 
 def _saved(ctx: Any) -> list[Any]:
@@ -31,44 +53,104 @@ def _saved(ctx: Any) -> list[Any]:
     return [next(tensors) if other is None else other for other in ctx.others]
 
 
-def _spread(gradients: Sequence[Tensor], positions: Sequence[int], count: int) -> tuple[Tensor | None, ...]:
+def _spread(gradients: Sequence[Tensor], positions: Sequence[Any], count: int) -> Gradients:
     spread: list[Tensor | None] = [None] * count
-    for position, gradient in zip(positions, gradients, strict=True):
-        spread[position] = gradient
+    for k, gradient in enumerate(gradients):
+        spread[positions[k]] = gradient
     return tuple(spread)
 
 
-def apply(op: Op, args: Sequence[Any]) -> Sequence[Tensor]:
-    """The op's results, recorded if need be. Arguments past the op's inputs are anchors."""
-    if needing_grad(args):
-        results: Sequence[Tensor] = _Apply.apply(*args, op)
+def alive(args: Sequence[Any]) -> list[Any]:
+    """Without the wrappers of torch.func transforms that have ended."""
+    return [unwrap_if_dead(arg) if isinstance(arg, Tensor) else arg for arg in args]
+
+
+def apply(op: Op, args: Sequence[Any], anchors: Sequence[Tensor] = ()) -> Sequence[Tensor]:
+    """The op's results, recorded if need be. They also count as functions of the anchors; see `Activate`."""
+    is_ordinary = not (is_grad_enabled() or forward_ad._current_level >= 0 or is_intercepted())
+    if is_ordinary and not execute.FORCE_GPU_BACKEND and (found := cpu.run_again(op, args)) is not None:
+        return found
+    if _are_functorch_transforms_active():
+        return dispatcher.call(op, args)
+    if any(map(batching.is_legacy, args)):
+        return batching.legacy(op, args, lambda op, args: apply(op, args, anchors))
+    args = alive(args)
+    if torch._C._is_tracing():  # it would record a Function as a call to Python
+        return export.run(op, args, differentiable=True)
+    if may_have_tangents() or needing_grad((*args, *anchors)):
+        results: Sequence[Tensor] = _apply(*args, *anchors, op, execute.execute)
         return results
-    return execute(op, args[: len(op.inputs)])
+    return export.run(op, args, differentiable=is_grad_enabled()) if is_exporting() else execute.execute(op, args)
 
 
-class _Apply(torch.autograd.Function):
-    """Any op. It keeps all its inputs."""
-
-    @staticmethod
-    def forward(ctx: Any, *args_and_op: Any) -> tuple[Tensor, ...]:
-        *args, ctx.op = args_and_op
-        _save(ctx, args)
-        return tuple(execute(ctx.op, args[: len(ctx.op.inputs)]))
+class Apply(torch.autograd.Function):
+    """Any op, keeping all its inputs. Takes those, any anchors, the op, and the function that computes it."""
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+    def forward(ctx: Any, *args_and_options: Any) -> tuple[Tensor, ...]:
+        *args, op, compute = args_and_options
+        ctx.op, tensors = op, _save(ctx, args.copy())
+        if may_have_tangents():
+            ctx.save_for_forward(*tensors)
+        return tuple(compute(op, args[: len(op.inputs)]))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> Gradients:
         args, count = _saved(ctx), len(ctx.op.inputs)
         inputs, anchors = args[:count], args[count:]
         wrt = tuple(k for k in range(count) if ctx.needs_input_grad[k])
         given = tuple(k for k, gradient in enumerate(gradients) if gradient is not None)
         if not given:
-            return (None,) * (len(args) + 1)
-        found = apply(vjp(ctx.op, wrt, given), [*inputs, *(gradients[k] for k in given), *anchors]) if wrt else ()
-        return *_spread(found, wrt, count), *anchors, None
+            return (None,) * (len(args) + 2)
+        found = apply(vjp(ctx.op, wrt, given), [*inputs, *(gradients[k] for k in given)], anchors) if wrt else ()
+        return *_spread(found, wrt, count), *anchors, None, None
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor | None) -> Gradients:
+        op: Op = ctx.op
+        given = tuple(k for k in range(len(op.inputs)) if tangents[k] is not None)
+        # PyTorch turns forward mode off here, and jacfwd of jacfwd would then see a constant. Turn it on again, with
+        # this level's own tangents set aside.
+        with forward_ad._set_fwd_grad_enabled(True):
+            args = [*_saved(ctx)[: len(op.inputs)], *(tangents[k] for k in given)]
+            found = apply(jvp(op, given), [_primal(arg) for arg in args])
+        return _spread(found, [k for k, output in enumerate(op.outputs) if not output.is_condition], len(op.outputs))
+
+
+def _primal(arg: Any) -> Any:
+    if not isinstance(arg, Tensor) or batching.is_legacy(arg):
+        return arg
+    return forward_ad.unpack_dual(arg).primal
+
+
+_apply = _entry(Apply)
+
+
+def _recording_kernel(keys: Any, *arguments: Any) -> Sequence[Tensor]:
+    """The operator's autograd kernel. torch.func calls it once for each level of grad or jvp, as for a built-in op."""
+    reverse, forward = is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+
+    def below(*_: Any) -> Any:
+        # A Function turns both modes off, but the levels below have to go on recording.
+        with torch.set_grad_enabled(reverse), forward_ad._set_fwd_grad_enabled(forward):
+            return redispatch()
+
+    def redispatch() -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return dispatcher.RUN.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+
+    if not (needing_grad(arguments[1]) or (forward and may_have_tangents())):
+        return list(redispatch())
+    op, args = dispatcher.unflatten(*arguments)
+    with enable_single_level_autograd_function() if _are_functorch_transforms_active() else nullcontext():
+        return list(_apply(*args, op, below))
+
+
+dispatcher.LIBRARY.impl("run", _recording_kernel, "Autograd", with_keyset=True)
 
 
 class Activate(torch.autograd.Function):
-    """An activation, which keeps only what its scheme reads. Takes the op's inputs, the scheme, and `inplace`.
+    """An activation, which keeps only what its scheme reads. See `record`.
 
     A mask cuts the backward pass off from x, so that PyTorch would refuse to differentiate it along x, where its own
     ops give zeros. An empty second output, the anchor, is saved with the mask and leads back to x instead.
@@ -76,35 +158,53 @@ class Activate(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *args_and_options: Any) -> Any:
-        *args, scheme, inplace = args_and_options
-        x, op, read = args[0], scheme.forward, scheme.backward.used
-        # A view that is changed in place may have no other output beside it.
-        anchors = [x.new_empty(0)] if scheme.save == "mask" and not (inplace and x._is_view()) else []
-        y, *masks = execute(op, args, (x,) if inplace else ())
+        *kept, (scheme, stand_ins, compute, inplace) = args_and_options
+        x, results = kept[0], compute()
+        result = results[0]
         if inplace:
             ctx.mark_dirty(x)
+        for position in stand_ins:
+            kept[position] = stand_ins[position]
         if scheme.save != "input":
-            args = [
-                arg if k in read or not isinstance(arg, Tensor) else operand_of(op, k, arg)
-                for k, arg in enumerate(args)
-            ]
-            args += masks or [y]
-        ctx.scheme, ctx.device = scheme, x.device
-        _save(ctx, args + anchors)
-        return (y, *anchors) if anchors else y
+            kept.append(results[-1])
+        if scheme.save == "mask" and not (inplace and x._is_view()):  # such a view may have no output beside it
+            kept.append(anchor := x.new_empty(0))
+            result = result, anchor
+        ctx.scheme = scheme
+        _save(ctx, kept)
+        return result
 
     @staticmethod
-    def backward(ctx: Any, g: Tensor | None, anchored: Tensor | None = None) -> tuple[Tensor | None, ...]:
-        scheme: Scheme = ctx.scheme
-        op, count = scheme.backward, len(ctx.needs_input_grad)
+    def backward(ctx: Any, g: Tensor | None, anchored: Tensor | None = None) -> Gradients:
+        op: Op = ctx.scheme.backward
+        count = len(ctx.scheme.forward.inputs) + 1
         if g is None:
-            return _spread([_zeros(ctx)], [0], count) if anchored is not None else (None,) * count
+            if anchored is None:
+                return (None,) * count
+            x = ctx.others[0]
+            return _spread([anchored.new_zeros(x.shape, dtype=TORCH_DTYPES[x.dtype])], [0], count)
         args = _saved(ctx)
-        args.insert(len(op.inputs) - 1, g)
-        return _spread(apply(op, args), op.like, count)  # type: ignore[arg-type]
+        anchors = [args.pop()] if len(args) == len(op.inputs) else ()
+        args.append(g)
+        return _spread(apply(op, args, anchors), op.like, count)
 
 
-def _zeros(ctx: Any) -> Tensor:
-    """x's gradient through the anchor."""
-    x = ctx.others[0]
-    return torch.zeros(x.shape, dtype=TORCH_DTYPES[x.dtype], device=ctx.device)
+_activate = _entry(Activate)
+
+
+def record(
+    scheme: Scheme,
+    args: Sequence[Any],
+    stand_ins: Mapping[int, Any],
+    compute: Callable[[], Sequence[Tensor]],
+    inplace: bool,
+) -> Tensor:
+    """An activation's output, with a backward pass. `compute` gives the results of the scheme's forward op.
+
+    `stand_ins` are kept in place of the arguments at their positions: a layout, or a copy of an x that is overwritten.
+    """
+    result = _activate(*args, (scheme, stand_ins, compute, inplace))
+    y: Tensor = result[0] if type(result) is tuple else result
+    if (observer := OBSERVER.get()) is not None and type(y) not in SYMBOLIC_TYPES:
+        observer(scheme, [stand_ins[0], *args[1:]] if inplace and scheme.save == "input" else args, y)
+    return y

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,6 +11,7 @@ from nonlin._backends.cpu.pages import WORTH_ASKING, ask_for_huge_pages
 from nonlin._backends.cpu.plan import Plan
 from nonlin._backends.cpu.threads import OpenMP
 from nonlin._frontends.plans import remember
+from nonlin._frontends.torch.context import PLAIN_TYPES
 from nonlin._frontends.torch.library import TORCH_DTYPES, operand_of
 from nonlin._kernels.layout import Operand
 from nonlin._kernels.op import Op
@@ -19,34 +20,96 @@ Tensor = torch.Tensor
 TEAM = OpenMP(Path(torch._C.__file__), torch.get_num_threads)
 
 
-def _allocator(result: Operand) -> Callable[[], Tensor]:
-    strides = [stride // result.dtype.size for stride in result.strides]
-    allocate = partial(torch.empty_strided, result.shape, strides, dtype=TORCH_DTYPES[result.dtype], device="cpu")
-    size = result.size * result.dtype.size
-    if size < WORTH_ASKING:
-        return allocate
+class Launch(NamedTuple):
+    op: Op
+    plan: Plan
+    allocators: list[tuple[Callable[[Any], Tensor], int]]  # for each fresh result, a function of the argument there
 
-    def allocate_large() -> Tensor:
-        tensor = allocate()
+    def run(self, args: Sequence[Any], words: list[Any], results: list[Tensor]) -> list[Tensor]:
+        """`results` has any outs, and `words` the addresses or values of the arguments and outs. Both are extended."""
+        _, plan, allocators = self
+        for allocate, position in allocators:
+            results.append(result := allocate(args[position]))
+            words.append(result.data_ptr())
+        if plan.is_simple:
+            plan.launch(plan.pack(plan.address, 1, 0, *words))
+        else:
+            plan.run(words, TEAM)
+        return results
+
+
+def _allocator(
+    result: Operand, args: Sequence[Any], operands: Sequence[Operand]
+) -> tuple[Callable[[Any], Tensor], int]:
+    """empty_like takes two thirds of the time of any other way to allocate."""
+    like = next((k for k, arg in enumerate(args) if isinstance(arg, Tensor) and operands[k] == result), None)
+    strides, dtype = [stride // result.dtype.size for stride in result.strides], TORCH_DTYPES[result.dtype]
+    strided = partial(torch.empty_strided, result.shape, strides, dtype=dtype, device=torch.device("cpu"))
+    allocate: Callable[[Any], Tensor] = (lambda _: strided()) if like is None else torch.empty_like
+    size = result.size * result.dtype.size
+
+    def allocate_large(model: Any) -> Tensor:
+        tensor = allocate(model)
         ask_for_huge_pages(tensor.data_ptr(), size)
         return tensor
 
-    return allocate_large
+    return allocate if size < WORTH_ASKING else allocate_large, like or 0
+
+
+def describe(values: Sequence[Any]) -> tuple[list[Any], list[Any]] | None:
+    """The layouts, for a key, and the addresses and numbers. None unless all tensors are plain and on the CPU."""
+    key: list[Any] = []
+    words = []
+    try:
+        for value in values:
+            kind = type(value)
+            if kind in PLAIN_TYPES:
+                if not value.is_cpu or value.is_neg() or value._is_zerotensor():
+                    return None
+                address = value.data_ptr()
+                if not address and value.numel():
+                    return None
+                key += value.dtype, value.shape, value.stride()
+                words.append(address)
+            elif kind is Operand:
+                key.append(value)
+                words.append(0)
+            elif isinstance(value, Tensor):
+                return None
+            else:
+                key.append(float)
+                words.append(value)
+    except RuntimeError:  # a tensor without storage or strides
+        return None
+    return key, words
+
+
+def launch_for(op: Op, args: Sequence[Any], out: Sequence[Tensor] = ()) -> Launch:
+    described = describe((*args, *out))
+    if described is None:
+        raise ValueError(f"{op.name}: a tensor must have memory for its elements, got one whose storage is empty")
+    launch: Launch | None = op.plans.get(key := tuple(described[0]))
+    if launch is None:
+        operands = [operand_of(op, position, value) for position, value in enumerate((*args, *out))]
+        plan = Plan(op, operands[: len(args)], operands[len(args) :])
+        allocators = [_allocator(result, args, operands) for result in plan.results[len(out) :]]
+        launch = remember(op, key, Launch(op, plan, allocators))
+    return launch
+
+
+def run_again(op: Op, args: Sequence[Any], out: Sequence[Tensor] = ()) -> list[Tensor] | None:
+    """The results, if the arguments are plain CPU tensors of layouts that have been planned."""
+    described = describe((*args, *out) if out else args)
+    launch: Launch | None = None if described is None else op.plans.get(tuple(described[0]))
+    if described is None or launch is None:
+        return None
+    if out:
+        launch.plan.aliasing.check(described[1])
+    return launch.run(args, described[1], [*out])
 
 
 def run(op: Op, args: Sequence[Any], out: Sequence[Tensor] = ()) -> list[Tensor]:
     """`out` stands for the first results. The caller bumps its versions."""
-    key = tuple([(a.dtype, a.shape, a.stride()) if isinstance(a, Tensor) else a if type(a) is Operand else 0
-                 for a in (*args, *out)])  # fmt: skip
-    found = op.plans.get(key)
-    if found is None:
-        operands = [operand_of(op, position, value) for position, value in enumerate((*args, *out))]
-        plan = Plan(op, operands[: len(args)], operands[len(args) :])
-        found = remember(op, key, (plan, [*map(_allocator, plan.results[len(out) :])]))
-    plan, allocators = found
-    results = [*out, *[allocate() for allocate in allocators]]
-    values = [a.data_ptr() if isinstance(a, Tensor) else 0 if type(a) is Operand else a for a in (*args, *results)]
-    if out:
-        plan.aliasing.check(values)
-    plan.run(values, TEAM)
+    while (results := run_again(op, args, out)) is None:  # another thread may have emptied the cache in between
+        launch_for(op, args, out)
     return results

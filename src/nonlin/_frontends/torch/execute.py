@@ -7,36 +7,87 @@ from typing import Any
 import torch
 
 from nonlin._backends.cpu.availability import can_compile
-from nonlin._frontends.torch import cpu, portable
+from nonlin._frontends.torch import checks, cpu, dispatcher, export, portable, shapes
+from nonlin._frontends.torch.context import (
+    PLAIN_TYPES,
+    SYMBOLIC_TYPES,
+    is_distributed,
+    is_exporting,
+    is_intercepted,
+    is_plain,
+)
+from nonlin._frontends.torch.library import device_of, operand_of
+from nonlin._kernels.aliasing import Aliasing
 from nonlin._kernels.op import Op
 
 Tensor = torch.Tensor
-_PLAIN = (Tensor, torch.nn.Parameter)
+_DISPATCHED_TYPES = PLAIN_TYPES | SYMBOLIC_TYPES
 
 FORCE_GPU_BACKEND = False  # offer CPU tensors to the GPU backend too, for Triton's interpreter
 
 
-def is_plain(tensor: Tensor) -> bool:
-    """Whether a kernel may read the tensor's memory. A subclass, a wrapper or a lazy negation means something else."""
-    return (
-        type(tensor) in _PLAIN
-        and torch._C._has_storage(tensor)
-        and not (tensor.is_neg() or tensor.is_nested or tensor.is_meta or tensor._is_zerotensor())
-    )
-
-
 def execute(op: Op, args: Sequence[Any], out: Sequence[Tensor] = ()) -> Sequence[Tensor]:
-    args = [arg.resolve_neg() if isinstance(arg, Tensor) else arg for arg in args]
-    tensors = [each for each in (*args, *out) if isinstance(each, Tensor)]
-    lead = next((tensor for tensor in tensors if not tensor.is_cpu), tensors[0])
-    if all(is_plain(tensor) and tensor.dtype is not torch.bool for tensor in tensors):
-        if lead.is_cuda or FORCE_GPU_BACKEND:
+    """The op's results. `out` stands for the first ones, and the caller bumps its versions."""
+    intercepted = is_intercepted()
+    if not (intercepted or FORCE_GPU_BACKEND) and (results := cpu.run_again(op, args, out)) is not None:
+        return results
+    if not intercepted:
+        args = [*map(_resolved, args)]
+        if all(is_plain(each) for each in (*args, *out) if isinstance(each, Tensor)):
+            return _on_plain_tensors(op, args, out)
+    if out:
+        return copied(op, args, execute(op, args), out)
+    if any(map(is_distributed, args)):
+        return list(importlib.import_module("nonlin._frontends.torch.distributed").run(op, args, execute))
+    if is_exporting():
+        return export.run(op, args, differentiable=True)
+    if all(type(arg) in _DISPATCHED_TYPES for arg in args if isinstance(arg, Tensor)):
+        return dispatcher.call(op, args)
+    return portable.run(op, args)
+
+
+def copied(op: Op, args: Sequence[Any], results: Sequence[Tensor], out: Sequence[Tensor]) -> list[Tensor]:
+    """Write results that were computed apart, under the rules for a kernel's `out`."""
+    for target, result in zip(out, results, strict=False):
+        shapes.check_out(op, target, result)
+    values = (*args, *out)
+    if not torch._C._is_tracing() and all(is_plain(each) for each in values if isinstance(each, Tensor)):
+        aliasing = Aliasing(op, [operand_of(op, position, each) for position, each in enumerate(values)])
+        aliasing.check([each.data_ptr() if isinstance(each, Tensor) else 0 for each in values])
+    for target, result in zip(out, results, strict=False):
+        target.copy_(result)
+    return [*out, *results[len(out) :]]
+
+
+def _resolved(arg: Any) -> Any:
+    return arg.resolve_neg() if type(arg) is Tensor and arg.is_neg() else arg
+
+
+def _on_plain_tensors(op: Op, args: Sequence[Any], out: Sequence[Tensor] = ()) -> Sequence[Tensor]:
+    device = device_of(args)
+    if device.type != "cpu":
+        args = [arg.to(device, non_blocking=True) if isinstance(arg, Tensor) else arg for arg in args]
+    # Under vmap a mask has been unpacked, and no kernel reads booleans.
+    if not any(each.is_condition and arg.dtype is torch.bool for each, arg in zip(op.inputs, args, strict=True)):
+        if device.type == "cuda" or FORCE_GPU_BACKEND:
             gpu = importlib.import_module("nonlin._frontends.torch.gpu")
-            if gpu.accepts(lead):
-                # A 0-d CPU tensor may stand beside a device's.
-                if all(tensor.device == lead.device for tensor in tensors):
-                    return list(gpu.run(op, args, out))
-                return list(gpu.run(op, [a.to(lead.device) if isinstance(a, Tensor) else a for a in args], out))
-        elif lead.is_cpu and can_compile():
+            if gpu.accepts(next(arg for arg in args if isinstance(arg, Tensor))):
+                return list(gpu.run(op, args, out))
+        elif device.type == "cpu" and can_compile():
             return cpu.run(op, args, out)
-    return portable.run(op, args, out, lead.device)
+    return copied(op, args, portable.run(op, args), out)
+
+
+def _kernel(*arguments: Any) -> Sequence[Tensor]:
+    """The operator on any device. Here the parameters that a tracer or a transform had hidden can be checked."""
+    op, args = dispatcher.unflatten(*arguments)
+    checks.parameters(op, args)
+    results = None if FORCE_GPU_BACKEND else cpu.run_again(op, args)
+    if results is not None:
+        return results
+    if all(is_plain(arg) for arg in args if isinstance(arg, Tensor)):
+        return _on_plain_tensors(op, args)
+    return portable.run(op, args)
+
+
+dispatcher.LIBRARY.impl("run", _kernel, "CompositeExplicitAutograd")

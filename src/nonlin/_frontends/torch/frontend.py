@@ -1,77 +1,66 @@
-"""Check a call on tensors, and decide what autograd keeps of it."""
+"""A call on tensors: check it, and decide what autograd keeps of it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from nonlin._frontends import requirements
 from nonlin._frontends.base import Frontend
-from nonlin._frontends.torch import autograd
-from nonlin._frontends.torch.execute import execute, is_plain
-from nonlin._frontends.torch.library import CPU_LIBRARY, element_type
-from nonlin._frontends.torch.observer import OBSERVER
+from nonlin._frontends.torch import autograd, batching, checks, eager, keeping, nested
+from nonlin._frontends.torch.context import is_exporting, is_plain
+from nonlin._frontends.torch.execute import copied, execute
+from nonlin._frontends.torch.library import element_type, shape_of
 from nonlin._kernels.op import Op
-from nonlin._kernels.saving import Scheme, required_scheme, schemes
+from nonlin._kernels.saving import Scheme
 
 Tensor = torch.Tensor
 
 
-def _violation(op: Op, args: Sequence[Any]) -> str | None:
-    if not op.requirements:
-        return None
-    tensors = [(position, arg) for position, arg in enumerate(args) if isinstance(arg, Tensor)]
-    for position, tensor in tensors:
-        element_type(op, position, tensor.dtype)
-    readable = all(tensor.is_cpu and is_plain(tensor) for _, tensor in tensors)
-    detached = [arg.detach() if isinstance(arg, Tensor) and k else arg for k, arg in enumerate(args)]
-    return requirements.violation(op, detached, args[0].dtype is torch.float64, CPU_LIBRARY if readable else None)
+def _is_transformed(args: Sequence[Any]) -> bool:
+    """Whether more than reverse-mode autograd may follow the call, so that only `autograd.apply` can make it."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        or autograd.may_have_tangents()
+        or is_exporting()
+        or any(map(batching.is_legacy, args))
+    )
 
 
-def _check(op: Op, args: Sequence[Any], out: Sequence[Any] = ()) -> None:
-    if len(args) > 1 or out:
-        device = args[0].device
-        for name, value in zip((*op.names, *["out"] * len(out)), (*args, *out), strict=True):
-            if (
-                isinstance(value, Tensor)
-                and value.device != device
-                and (name == "out" or value.ndim or not value.is_cpu)
-            ):
-                raise ValueError(f"{op.name}: {name} must be on {op.names[0]}'s device, {device}, got {value.device}")
-    if message := _violation(op, args):
-        raise ValueError(message)
+def _is_nested(args: Sequence[Any]) -> bool:
+    return any(isinstance(arg, Tensor) and arg.is_nested for arg in args)
 
 
 def _write(op: Op, args: Sequence[Any], out: Sequence[Tensor]) -> Sequence[Tensor]:
-    if not torch.is_inference_mode_enabled() and any(tensor.is_inference() for tensor in out):
-        raise ValueError(f"{op.name}: out must be a normal tensor outside inference_mode, got an inference tensor")
+    checks.writable(op, out)
+    if _is_transformed(args):
+        # What is recorded beneath a transform keeps its inputs, so it gets copies of those about to be overwritten.
+        kept = [arg.clone() if any(arg is each for each in out) else arg for arg in args]
+        return copied(op, args, autograd.apply(op, kept), out)
     execute(op, args, out)
     torch.autograd.graph.increment_version(out)
     return out
 
 
-def _default_scheme(op: Op, args: Sequence[Any], wrt: tuple[int, ...], inplace: bool) -> Scheme:
-    """The smallest that gives the same bits as keeping the input. In place, the input would have to be copied."""
-    available = schemes(op, wrt)
-    preferred = [op.save, "mask"]
-    if inplace:
-        preferred = [op.save, "output", "mask"] if args[0]._is_view() else [op.save, "mask", "output"]
-    for save in preferred:
-        if save in available and not _violation(available[save].backward, args):
-            return available[save]
-    return available["input"]
+def _record(op: Op, args: Sequence[Any], scheme: Scheme, inplace: bool) -> Tensor:
+    x = args[0]
+    if not inplace:
+        compute = partial(execute, scheme.forward, args)
+        return autograd.record(scheme, args, keeping.stand_ins(scheme, args), compute, False)
+    checks.writable(op, [x])
+    checks.rebasable(op, x)
+    others = [arg.clone() if _starts_at(arg, x) else arg for arg in args[1:]]
+    source = x.clone() if scheme.save == "input" else x
+    if not is_plain(x):  # a compiler or a subclass has to see the write
+        return copied(op, args, [_record(op, [source, *others], scheme, False)], [x])[0]
+    args = [x, *others]
+    stand_ins = {0: source} if scheme.save == "input" else keeping.stand_ins(scheme, args)
+    return autograd.record(scheme, args, stand_ins, partial(execute, scheme.forward, args, [x]), True)
 
 
-def _check_in_place(op: Op, x: Tensor) -> None:
-    """Autograd's own checks come after the write."""
-    base = x._base if x._is_view() else x
-    if base is not None and base.is_leaf and base.requires_grad:
-        raise ValueError(f"{op.name}: inplace=True needs a tensor that may be changed, got a leaf that requires grad, "
-                         "or a view of one")  # fmt: skip
-    if x._is_view() and torch._C._autograd._get_creation_meta(x) != torch._C._autograd.CreationMeta.DEFAULT:
-        raise ValueError(f"{op.name}: inplace=True needs a tensor that may be changed, got a view that autograd "
-                         "cannot rebase, such as one from chunk or unbind")  # fmt: skip
+def _starts_at(arg: Any, x: Tensor) -> bool:
+    return arg is x or (isinstance(arg, Tensor) and is_plain(arg) and is_plain(x) and arg.data_ptr() == x.data_ptr())
 
 
 class TorchFrontend(Frontend):
@@ -80,13 +69,21 @@ class TorchFrontend(Frontend):
     def adopt(self, value: Any, like: Any, label: str) -> Any:
         if not isinstance(value, int | float | list | tuple | np.generic):
             raise TypeError(f"{label} must be a tensor or a number, as others are tensors, got {type(value).__name__}")
-        return torch.tensor(value, dtype=torch.promote_types(like.dtype, torch.float32), device=like.device)
+        try:
+            return torch.tensor(value, dtype=torch.promote_types(like.dtype, torch.float32), device=like.device)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{label} must be a list of numbers with a regular shape: {error}") from None
+
+    def shape(self, array: Any) -> tuple[int, ...]:
+        return shape_of(array)
 
     def apply(self, op: Op, args: Sequence[Any], out: Sequence[Any] = ()) -> Sequence[Any]:
-        for tensor in out:
-            if not isinstance(tensor, Tensor):
-                raise TypeError(f"{op.name}: out must be a tensor, as the input is, got {type(tensor).__name__}")
-        _check(op, args, out)
+        checks.tensors(op, args, out)
+        if _is_nested((*args, *out)):
+            if out:
+                raise TypeError(f"{op.name}: out cannot be used with nested tensors")
+            return nested.mapped(op, args, lambda dense: self.apply(op, dense))
+        checks.parameters(op, args)
         if not out:
             return autograd.apply(op, args)
         if autograd.needing_grad((*args, *out)):
@@ -97,33 +94,28 @@ class TorchFrontend(Frontend):
         return _write(op, args, out)
 
     def activate(self, op: Op, args: Sequence[Any], save: str | None = None, inplace: bool = False) -> Any:
-        _check(op, args)
+        checks.tensors(op, args)
+        if _is_nested(args):
+            dense = [args[0].clone(), *args[1:]] if inplace and autograd.needing_grad(args) else args
+            (y,) = nested.mapped(op, dense, lambda each: [self.activate(op, each, save)])
+            return args[0].copy_(y) if inplace else y
+        checks.parameters(op, args)
+        args = autograd.alive(args)
         wrt = autograd.needing_grad(args)
-        if not wrt:
-            return (_write(op, args, args[:1]) if inplace else execute(op, args))[0]
-        if save is None:
-            scheme = _default_scheme(op, args, wrt, inplace)
-        else:
-            scheme = required_scheme(op, wrt, save)
-            if message := _violation(scheme.backward, args):
-                raise ValueError(message)
-        if inplace:
-            _check_in_place(op, args[0])
-            if scheme.save == "input":
-                x = args[0]
-                return x.copy_(autograd.Activate.apply(x.clone(), *args[1:], scheme, False))
-        result = autograd.Activate.apply(*args, scheme, inplace)
-        y = result[0] if type(result) is tuple else result
-        if (observer := OBSERVER.get()) is not None:
-            observer(scheme, args, y)
-        return y
+        if wrt and not _is_transformed(args):
+            return _record(op, args, keeping.scheme_for(op, args, wrt, save, inplace), inplace)
+        return (_write(op, args, args[:1]) if inplace else autograd.apply(op, args))[0]
+
+    def prepare(self, op: Op, kinds: Sequence[type], save: str | None, inplace: bool) -> Callable[..., Any]:
+        return eager.prepare(op, kinds, save, inplace, super().prepare(op, kinds, save, inplace))
 
     def uniform(self, op: Op, x: Any, low: Any, high: Any) -> Any:
         element_type(op, 0, x.dtype)
-        if isinstance(low, Tensor) or isinstance(high, Tensor) or not is_plain(x):
+        numbers = not (isinstance(low, Tensor) or isinstance(high, Tensor))
+        if not (numbers and is_plain(x)) or _is_transformed([x]):
             return low + (high - low) * torch.rand_like(x)
         # PyTorch's own op draws only for the elements that are not positive. This way one seed gives the same slopes.
-        source = x.detach().to(torch.float32 if x.dtype is torch.float16 else x.dtype)
+        source = x.detach().to(torch.float32 if x.dtype is torch.float16 and x.is_cpu else x.dtype)
         slopes = torch.empty(x.shape, dtype=source.dtype, device=x.device)
         torch.ops.aten.rrelu_with_noise(source, slopes, low, high, True)
         return slopes

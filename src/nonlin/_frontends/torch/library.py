@@ -1,16 +1,16 @@
-"""PyTorch's dtypes and operations, as the backends name them."""
+"""PyTorch's dtypes and layouts, as the backends name them."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from nonlin._backends.portable.library import Library, upper_half_mask
 from nonlin._kernels import dtypes
 from nonlin._kernels.dtypes import DType
 from nonlin._kernels.layout import NUMBER, Operand
 from nonlin._kernels.op import Op
 
+Tensor = torch.Tensor
 TORCH_DTYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, name) for name, dtype in dtypes.BY_NAME.items()}
 DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 TORCH_DTYPES[dtypes.MASK] = torch.uint8
@@ -29,35 +29,31 @@ def element_type(op: Op, position: int, dtype: torch.dtype) -> DType:
 
 
 def operand_of(op: Op, position: int, value: Any) -> Operand:
-    if not isinstance(value, torch.Tensor):
+    if not isinstance(value, Tensor):
         return value if isinstance(value, Operand) else NUMBER
     dtype = element_type(op, position, value.dtype)
-    return Operand(dtype, tuple(value.shape), tuple(stride * dtype.size for stride in value.stride()))
+    return Operand(dtype, tuple(value.shape), tuple([stride * dtype.size for stride in value.stride()]))
 
 
-class TorchLibrary(Library):
-    def __init__(self, device: torch.device) -> None:
-        super().__init__(torch)
-        self._device = device
-
-    def dtype_of(self, array: Any) -> DType:
-        return DTYPES[array.dtype]
-
-    def cast(self, value: Any, dtype: DType) -> Any:
-        if isinstance(value, torch.Tensor):
-            return value.to(TORCH_DTYPES[dtype])
-        return torch.full((), value, dtype=torch.float64, device=self._device).to(TORCH_DTYPES[dtype])
-
-    def truncate(self, array: Any) -> Any:
-        words = array.view(torch.int32 if array.itemsize == 4 else torch.int64)
-        return (words & upper_half_mask(array.itemsize)).view(array.dtype)
-
-    def function(self, name: str) -> Any:
-        return getattr(torch, name)
-
-    def halves(self, array: Any, axis: int) -> Sequence[Any]:
-        half = array.shape[axis] // 2
-        return array.narrow(axis, 0, half), array.narrow(axis, half, half)
+def shape_of(value: Any) -> tuple[Any, ...]:
+    """Under torch.jit.trace each size would be a traced tensor, which warns when it is compared."""
+    if not (isinstance(value, Tensor) and torch._C._is_tracing()):
+        return tuple(getattr(value, "shape", ()))
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        return tuple(value.shape)
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
 
 
-CPU_LIBRARY = TorchLibrary(torch.device("cpu"))
+def device_of(args: Sequence[Any]) -> torch.device:
+    """A 0-d CPU tensor may stand beside the tensors of any device."""
+    tensors = [arg for arg in args if isinstance(arg, Tensor)]
+    return next((tensor for tensor in tensors if not tensor.is_cpu), tensors[0]).device
+
+
+def number_as_tensor(op: Op, args: Sequence[Any], position: int) -> Tensor:
+    """A Python number in the type in which it is used, which is also that of its gradient."""
+    compute = dtypes.compute_type(operand_of(op, 0, args[0]).dtype, high=op.high)
+    return torch.tensor(args[position], dtype=TORCH_DTYPES[compute], device=device_of(args))

@@ -1,0 +1,144 @@
+"""The short way for a call like an earlier one: from its tensors' layouts straight to a launch.
+
+The first call of each kind goes the long way, through every check, and leaves what it found here. Whatever is out of
+the ordinary always goes the long way.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch._C import is_grad_enabled
+from torch.autograd import forward_ad
+
+from nonlin._backends.cpu.availability import can_compile
+from nonlin._frontends import requirements
+from nonlin._frontends.plans import remember_in
+from nonlin._frontends.torch import autograd, checks, cpu, execute, keeping
+from nonlin._frontends.torch.context import PLAIN_TYPES, is_intercepted
+from nonlin._kernels.op import Op
+from nonlin._kernels.saving import Scheme, schemes
+
+Tensor = torch.Tensor
+Function = Callable[..., Any]
+
+
+class _Site(NamedTuple):
+    launch: cpu.Launch
+    scheme: Scheme | None  # None if autograd does not record
+    stand_ins: dict[int, Any]
+
+
+def prepare(op: Op, kinds: Sequence[type], save: str | None, inplace: bool, long_way: Function) -> Function:
+    tensors = [position for position, kind in enumerate(kinds) if issubclass(kind, Tensor)]
+    if not all(kinds[position] in PLAIN_TYPES for position in tensors):
+        return long_way
+    if len(tensors) > 1 and (inplace or "output" in (save, op.save)):  # the others' values or addresses may matter
+        return long_way
+    call = _repeating(op, tensors, save, inplace, long_way)
+    return _unary(op, call) if tensors == [0] and not inplace else call
+
+
+def _repeating(op: Op, tensors: Sequence[int], save: str | None, inplace: bool, long_way: Function) -> Function:
+    sites: dict[tuple[Any, ...], _Site] = {}
+    # The parameters on which the call's validity or its scheme may depend. Numbers are part of the key.
+    from_output = schemes(op, (0,)).get("output") if inplace or "output" in (save, op.save) else None
+    deciding = {*requirements.subjects(op), *(requirements.subjects(from_output.backward) if from_output else ())}
+    numbers, must_check = [k for k in deciding if k not in tensors], not deciding.isdisjoint(tensors)
+
+    def learn(key: tuple[Any, ...], args: Sequence[Any]) -> Any:
+        wrt, out = autograd.needing_grad(args), args[:1] if inplace else ()
+        result = long_way(*args)
+        if can_compile():
+            scheme = keeping.scheme_for(op, args, wrt, save, inplace) if wrt else None
+            launch = cpu.launch_for(scheme.forward if scheme else op, args, out)
+            remember_in(sites, key, _Site(launch, scheme, keeping.stand_ins(scheme, args) if scheme else {}))
+        return result
+
+    def call(*args: Any) -> Any:
+        if is_intercepted() or forward_ad._current_level >= 0 or execute.FORCE_GPU_BACKEND:
+            return long_way(*args)
+        if (described := cpu.describe(args)) is None:
+            return long_way(*args)
+        layouts, words = described
+        for position in numbers:
+            layouts.append(args[position])
+        if is_grad_enabled():
+            for position in tensors:
+                layouts.append(args[position].requires_grad)
+        if inplace:
+            layouts += None, args[0]._is_view()
+        if (site := sites.get(key := tuple(layouts))) is None:
+            return learn(key, args)
+        if must_check:
+            checks.parameters(op, args)
+
+        launch, scheme, stand_ins = site
+        if inplace:
+            return _in_place(site, args, words)
+        if scheme is None:
+            return launch.run(args, words, [])[0]
+        return autograd.record(scheme, args, stand_ins, partial(launch.run, args, words, []), False)
+
+    return call
+
+
+def _in_place(site: _Site, args: Sequence[Any], words: list[Any]) -> Tensor:
+    x: Tensor = args[0]
+    launch, scheme, stand_ins = site
+    words.append(words[0])
+    if x.is_inference():
+        checks.writable(launch.op, [x])
+    if scheme is None:
+        launch.run(args, words, [x])
+        torch._C._increment_version((x,))
+        return x
+    checks.rebasable(launch.op, x)
+    if scheme.save == "input":
+        stand_ins = {0: x.clone()}
+    return autograd.record(scheme, args, stand_ins, partial(launch.run, args, words, [x]), True)
+
+
+def _unary(op: Op, otherwise: Function) -> Function:
+    """One tensor and some numbers, with nothing to record. At a few microseconds a call, loops and calls count."""
+    launches: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+    guarded = bool(op.requirements)
+
+    def learn(key: tuple[Any, ...], x: Tensor, numbers: Sequence[Any]) -> Any:
+        result = otherwise(x, *numbers)
+        if can_compile():
+            _, plan, ((allocate, _),) = cpu.launch_for(op, (x, *numbers))
+            remember_in(launches, key, (allocate, plan, plan.is_simple and plan.launch, plan.pack, plan.address))
+        return result
+
+    def call(x: Tensor, *numbers: Any) -> Any:
+        if (
+            (x.requires_grad and is_grad_enabled())
+            or not x.is_cpu
+            or is_intercepted()
+            or forward_ad._current_level >= 0
+            or execute.FORCE_GPU_BACKEND
+            or x.is_neg()
+            or x._is_zerotensor()
+        ):
+            return otherwise(x, *numbers)
+        try:
+            source, key = x.data_ptr(), (x.dtype, x.shape, x.stride(), guarded and numbers)
+        except RuntimeError:  # a tensor without storage or strides
+            source = 0
+        if not source:
+            return otherwise(x, *numbers)
+        if (found := launches.get(key)) is None:
+            return learn(key, x, numbers)
+        allocate, plan, launch, pack, address = found
+        y = allocate(x)
+        if not launch:
+            plan.run((source, *numbers, y.data_ptr()), cpu.TEAM)
+        elif numbers:
+            launch(pack(address, 1, 0, source, *numbers, y.data_ptr()))
+        else:
+            launch(pack(address, 1, 0, source, y.data_ptr()))
+        return y
+
+    return call

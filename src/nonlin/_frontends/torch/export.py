@@ -1,0 +1,100 @@
+"""An op as standard operations, for torch.export, ONNX and torch.jit.trace, whose programs run without nonlin.
+
+Autograd would get the gradient of those operations wrong: it knows nothing of what a formula declares, takes |x| to be
+flat at 0, and leaks NaN out of dead branches. So the value is computed from detached inputs, and each input x comes
+back in as − slope·(x.detach() − x), which is 0 and has the right gradient.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from nonlin._backends.portable import evaluate
+from nonlin._frontends.torch import shapes
+from nonlin._frontends.torch.library import device_of, element_type
+from nonlin._frontends.torch.portable import TorchLibrary, with_boolean_masks
+from nonlin._ir.derivative import derivative
+from nonlin._ir.expr import ZERO, Expr, node, select, variable
+from nonlin._kernels.op import Op, derived, parts
+
+Tensor = torch.Tensor
+
+
+class _StandardLibrary(TorchLibrary):
+    def truncate(self, array: Any) -> Any:
+        """Veltkamp's split, since neither TorchScript nor most versions of ONNX can reinterpret bits."""
+        scaled = array * self.cast(2.0**12 + 1 if array.itemsize == 4 else 2.0**27 + 1, self.dtype_of(array))
+        return scaled - (scaled - array)
+
+
+class _TracedLibrary(_StandardLibrary):
+    """torch.jit.trace would record a size as a constant, so tensors stand for their shapes."""
+
+    def broadcast_shape(self, op: Op, args: Sequence[Any]) -> Any:
+        return shapes.broadcast_shape(op, args), [
+            arg if axis is None else self.halves(arg, axis)[0]
+            for arg, axis in zip(args, op.axes, strict=True)
+            if isinstance(arg, Tensor)
+        ]
+
+    def halves(self, array: Any, axis: int) -> Sequence[Any]:
+        return list(array.chunk(2, axis))
+
+    def broadcast(self, array: Any, shape: tuple[Any, ...]) -> Any:
+        sizes, models = shape
+        return array if shapes.same(shapes.shape_of(array), sizes) else torch.broadcast_tensors(array, *models)[0]
+
+    def sum_like(self, array: Any, model: Any) -> Any:
+        return array.sum_to_size(model.shape) if isinstance(model, Tensor) else array.sum()
+
+
+@derived
+def _with_slopes(op: Op, moving: tuple[int, ...]) -> tuple[Op, bool]:
+    """The op with a zero step as a further input for each input in `moving`, and whether its slopes vary with those."""
+    steps = [(variable(f"step[{position}]"), op.axes[position]) for position in moving]
+    widened = op.with_inputs(steps)
+    flows = [
+        flow
+        for k, position in enumerate(moving, len(op.inputs))
+        for flow in zip(op.pieces(position), widened.pieces(k), strict=True)
+    ]
+    slopes: list[Expr] = []
+
+    def attached(y: Expr) -> Expr:
+        result = y
+        for piece, step in flows:
+            if (slope := derivative(y, piece)) is not ZERO:
+                slopes.append(slope)
+                result = result - select(abs(slope) < math.inf, slope, 0) * step  # inf·0 would spoil the value
+        return result
+
+    outputs = tuple(
+        node("join", tuple(map(attached, parts(each))), each.attr) if each.op == "join" else attached(each)
+        for each in op.outputs
+    )
+    curved = any(derivative(slope, piece) is not ZERO for slope in slopes for piece, _ in flows)
+    return replace(widened, outputs=outputs), curved
+
+
+def _step(x: Tensor, curved: bool) -> Tensor:
+    """0, with derivative −1. The program has no second derivatives, so where they are not 0 it gives inf or NaN."""
+    step = torch.where(x.isfinite(), x.detach() - x, 0)
+    return step + step**1.5 if curved else step
+
+
+def run(op: Op, args: Sequence[Any], differentiable: bool) -> list[Tensor]:
+    tensors = {position: arg for position, arg in enumerate(args) if isinstance(arg, Tensor)}
+    for position, tensor in tensors.items():
+        element_type(op, position, tensor.dtype)
+    library = (_TracedLibrary if torch._C._is_tracing() else _StandardLibrary)(device_of(args))
+    values = [arg.detach() if isinstance(arg, Tensor) else arg for arg in with_boolean_masks(op, args)]
+    if torch.onnx.is_in_onnx_export():
+        library.lacks = frozenset({"expm1", "log1p", "tanh"})  # the first two would become eˣ − 1 and ln(1 + x)
+    elif differentiable and args[0].is_floating_point():
+        moving = tuple(position for position, tensor in tensors.items() if tensor.is_floating_point())
+        op, curved = _with_slopes(op, moving)
+        values += [_step(tensors[position], curved) for position in moving]
+    return evaluate(op, values, library)
