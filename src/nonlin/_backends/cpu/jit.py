@@ -12,6 +12,7 @@ from functools import cache
 from typing import Any
 from weakref import WeakValueDictionary
 
+from nonlin._backends.cpu.signals import handlers_deferred
 from nonlin._backends.cpu.stack import with_stack_probes
 from nonlin._backends.cpu.target import REQUIRED_FEATURES, Target, instruction_sets, target_for
 from nonlin._locks import ForkSafeLock, on_fork
@@ -55,7 +56,7 @@ def host() -> Target:
     chosen = os.environ.get("NONLIN_CPU")
     if chosen == "portable":
         raise UnsupportedHostError("NONLIN_CPU is 'portable'")
-    with _lock:
+    with handlers_deferred(), _lock:
         try:
             llvm = _llvm()
         except (ImportError, OSError) as error:
@@ -136,13 +137,14 @@ class Code:
 
     def __init__(self, text: str) -> None:
         target = host()
-        with _lock:
+        with handlers_deferred(), _lock:
             self._engine = _engines.get(text) or _engines.setdefault(text, _load(object_file(text, target), target))
         self._addresses: dict[str, int] = {}
 
     def address(self, function: str) -> int:
         if function not in self._addresses:
-            found = int(self._engine.get_function_address(function))
+            with handlers_deferred():
+                found = int(self._engine.get_function_address(function))
             if not found:
                 raise LookupError(f"no function named {function} was compiled")
             self._addresses[function] = found

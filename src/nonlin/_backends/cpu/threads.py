@@ -3,13 +3,13 @@
 import ctypes
 import operator
 import os
-import signal
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from nonlin._backends.cpu import runtime as layout
+from nonlin._backends.cpu import signals
 from nonlin._backends.cpu.cores import default_threads
 from nonlin._backends.cpu.native import Words, address_of, immortal, runtime
 from nonlin._backends.cpu.writer import WORD
@@ -65,7 +65,7 @@ class Pool:
         acquire = ctypes.PYFUNCTYPE(ctypes.c_int, pointer, ctypes.c_int)(("PyThread_acquire_lock", api))
         start = ctypes.PYFUNCTYPE(ctypes.c_ulong, pointer, pointer)(("PyThread_start_new_thread", api))
         serve = runtime().address("serve")
-        with self._lock, _signals_blocked():
+        with self._lock, signals.blocked():
             if not self._team:
                 self._pool = immortal(Words([0] * (layout.POOL_HEADER + layout.MAX_TASKS * layout.WORKER_WORDS)))
                 self._pool.values[layout.ACQUIRE] = address_of(acquire)
@@ -88,21 +88,6 @@ def _system_yield() -> object:
     if sys.platform == "win32":
         return ctypes.WinDLL("kernel32").SwitchToThread
     return ctypes.CDLL(None).sched_yield
-
-
-@contextmanager
-def _signals_blocked() -> Iterator[None]:
-    """A new thread inherits the mask. A worker must not take a signal that the program has blocked to wait for."""
-    if sys.platform == "win32":
-        yield
-        return
-    faults = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE}  # left for faulthandler to report
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
-    try:
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - faults)
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 POOL = Pool()
