@@ -140,7 +140,9 @@ def exact(tree, x, a, eps):
 def test_random_formulas(count):
     decided = []
 
-    @settings(max_examples=count, deadline=None, database=None, derandomize=True, suppress_health_check=list(HealthCheck))
+    @settings(
+        max_examples=count, deadline=None, database=None, derandomize=True, suppress_health_check=list(HealthCheck)
+    )
     @given(trees(), st.sampled_from([np.float32, np.float64]))
     def check(tree, dtype):
         f = nonlin.activation(lambda x, a: traced(tree, x, a))

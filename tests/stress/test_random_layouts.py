@@ -127,7 +127,10 @@ def overlapping_out(data):
     shape = data.draw(st.lists(st.integers(1, 4), min_size=1, max_size=2))
     buffer = np.arange(-32.0, 32.0, dtype=np.float32)
     views = st.tuples(st.integers(30, 33), st.lists(st.integers(-5, 5), min_size=len(shape), max_size=len(shape)))
-    x, out = (np.ndarray(shape, "f4", buffer, 4 * at, [4 * s for s in steps]) for at, steps in data.draw(st.tuples(views, views)))
+    x, out = (
+        np.ndarray(shape, "f4", buffer, 4 * at, [4 * s for s in steps])
+        for at, steps in data.draw(st.tuples(views, views))
+    )
     read, written, before = x.flatten().tolist(), out.flatten().tolist(), buffer.copy()
     if len(set(written)) == len(written) and (read == written or not set(read) & set(written)):
         assert nonlin.hardtanh(x, -1.0, 2.0, out=out).flatten().tolist() == np.clip(read, -1, 2).tolist()
@@ -150,7 +153,9 @@ def through_autograd(data):
     found = torch.autograd.grad(y, tensors[: 1 + learned], place.put(g))
     x, g, slope = wide(x, g, slope)
     assert_exact(place.get(y), np.where(x > 0, x, slope * x), dtype)
-    for got, expected in zip(found, [np.where(x > 0, g, slope * g), summed(g * np.minimum(x, 0), x.shape, slope)], strict=False):
+    for got, expected in zip(
+        found, [np.where(x > 0, g, slope * g), summed(g * np.minimum(x, 0), x.shape, slope)], strict=False
+    ):
         assert_exact(place.get(got), expected, dtype)
 
 

@@ -59,7 +59,8 @@ def _run(op, arrays):
     operands = [each if isinstance(each, tuple) else (_operand(each), each) for each in arrays]
     plan = Plan(op, [operand for operand, _ in operands])
     results = [
-        np.zeros(each.shape, np.uint8 if each.dtype.kind == "mask" else numpy_dtype(each.dtype)) for each in plan.results
+        np.zeros(each.shape, np.uint8 if each.dtype.kind == "mask" else numpy_dtype(each.dtype))
+        for each in plan.results
     ]
     plan.run([each.ctypes.data for each in (*(array for _, array in operands), *results)], POOL)
     return list(zip(plan.results, results, strict=True))

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import json
 import os
 import signal
 import subprocess
@@ -17,7 +18,9 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses /proc, for
 def run(command, *, env=None, path=(), timeout=600, check=True, cwd=None):
     """The finished process. One that hangs is ended with its children. A variable set to None is removed."""
     search = os.pathsep.join(map(str, [ROOT / "src", ROOT / "tests", *path]))
-    variables = os.environ | {"PYTHONPATH": search, "PYTHONFAULTHANDLER": "1", "OPENBLAS_NUM_THREADS": "1"} | (env or {})
+    variables = (
+        os.environ | {"PYTHONPATH": search, "PYTHONFAULTHANDLER": "1", "OPENBLAS_NUM_THREADS": "1"} | (env or {})
+    )
     variables = {name: str(value) for name, value in variables.items() if value is not None}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "encoding": "utf-8"}
     with subprocess.Popen([*map(str, command)], env=variables, cwd=cwd, start_new_session=True, **pipes) as process:
@@ -58,3 +61,9 @@ def reset_peak():
 
 def thread_count():
     return len(os.listdir("/proc/self/task"))
+
+
+@functools.cache
+def native_fingerprint(everything, /):
+    """What this machine's own kernels give in a new interpreter."""
+    return json.loads(run([sys.executable, "-m", "support.fingerprint", *["all"] * everything]).stdout)
