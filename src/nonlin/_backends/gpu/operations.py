@@ -12,6 +12,7 @@ from itertools import count
 
 from nonlin._ir.expr import Expr
 from nonlin._kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, MASK, NUMBER, DType
+from nonlin._kernels.layout import Shape
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 _CALLS = {"fma": "tl.fma", "abs": "tl.abs", "floor": "tl.floor", "select": "tl.where"}
@@ -48,23 +49,23 @@ class Body:
 class Operations:
     """Emits operations on tiles of the compute type. Values are the names of variables."""
 
-    def __init__(self, body: Body, shape: tuple[int, ...], compute: DType, result: DType) -> None:
+    def __init__(self, body: Body, shape: Shape, compute: DType, result: DType) -> None:
         self.let, self.shape, self.compute, self.result = body.let, shape, compute, result
         self.real, self.word = type_name(compute), f"tl.uint{8 * compute.size}"
 
-    def full(self, value: object, type_: str) -> str:
-        return f"tl.full({self.shape}, {value}, {type_})"
+    def full(self, value: object, type_: str, shape: Shape | None = None) -> str:
+        return f"tl.full({shape or self.shape}, {value}, {type_})"
 
-    def constant(self, value: float) -> str:
+    def constant(self, value: float, shape: Shape | None = None) -> str:
         if self.compute.kind != "float":
-            return self.full(int(value), self.real)
-        if str(value) == "0.0" or 2.0**-126 <= abs(value) < math.inf:
-            return self.full(float(value), self.real)
+            return self.full(int(value), self.real, shape)
+        if float(value).hex() == "0x0.0p+0" or 2.0**-126 <= abs(value) < math.inf:
+            return self.full(float(value), self.real, shape)
         # NaN and ±inf have no literal, Triton may read −0.0 as 0, and a subnormal could be flushed on its way.
-        return self._pattern(int.from_bytes(struct.pack(">f" if self.compute.size == 4 else ">d", value)))
+        return self._pattern(int.from_bytes(struct.pack(">f" if self.compute.size == 4 else ">d", value)), shape)
 
-    def _pattern(self, bits: int) -> str:
-        return f"{self.full(hex(bits % 2 ** (8 * self.compute.size)), self.word)}.to({self.real}, bitcast=True)"
+    def _pattern(self, bits: int, shape: Shape | None = None) -> str:
+        return f"{self.full(hex(bits % 2 ** (8 * self.compute.size)), self.word, shape)}.to({self.real}, bitcast=True)"
 
     def _bits(self, value: str) -> str:
         return f"{value}.to({self.word}, bitcast=True)"

@@ -3,12 +3,14 @@
 Operand k is the parameter `p{k}`, a pointer or a Python number. The other parameters are named as in `tiling`.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import prod
 from typing import NamedTuple
 
 from nonlin._backends.gpu.operations import Body, Operations, type_name
 from nonlin._backends.gpu.tiling import VECTOR, Step, Tiling
-from nonlin._ir.expr import FALSE, Expr
+from nonlin._ir.expr import FALSE, ZERO, Expr, real
 from nonlin._ir.walk import evaluated_arguments, topological
 from nonlin._kernels.dtypes import FLOAT64, MASK, NUMBER, DType
 from nonlin._kernels.program import Program
@@ -82,9 +84,9 @@ class _Kernel:
             else:
                 magic, shift = self.parameter(f"magic{axis}"), self.parameter(f"shift{axis}")
                 outer = self.let(f"(tl.umulhi({index}, {magic}) + {index}) >> {shift}")
-            self.coordinates[axis], index = self.let(f"({index} - {outer} * {size}).to(tl.int64)", f"at{axis}"), outer
+            self.coordinates[axis], index = self.let(f"({index} - {outer} * {size}).to(tl.int64)"), outer
         if axes:
-            self.coordinates[axes[0]] = self.let(f"{index}.to(tl.int64)", f"at{axes[0]}")
+            self.coordinates[axes[0]] = self.let(f"{index}.to(tl.int64)")
 
     def offset(self, k: int) -> str:
         """Of operand k, in elements. It has the tile's extent only along the axes in which the operand moves."""
@@ -114,77 +116,100 @@ class _Kernel:
                 values[expr] = self.ops.operation(expr, [values[arg] for arg in expr.args])
         return [values[root] for root in roots]
 
-    def results(self, values: Values) -> list[str]:
-        """A tile without a rare value takes the program's usual form, which has the same bits."""
+    def finish(self, values: Values, write: Callable[[int, str], None], *, vote: bool = True) -> None:
+        """Compute the results and write each. A tile without a rare value takes the usual form, with the same bits."""
         general, usual, rare = self.program.general, self.program.usual, self.program.rare
-        if rare is FALSE or _length(general) - _length([*usual, rare]) < _WORTH_A_VOTE:
-            return self.evaluate(general, values)
-        vote = f"{self.evaluate([rare], values)[0]}.to(tl.int32)"
-        for axis in reversed(range(len(self.tiling.shape))):
-            vote = self.let(f"tl.reduce({vote}, {axis}, larger)")
-        for header, roots in ((f"if {vote} == 0", usual), ("else", general)):
-            with self.body.under(header):
-                names = [self.let(value, f"y{j}") for j, value in enumerate(self.evaluate(roots, dict(values)))]
-        return names
+
+        def compute(roots: Sequence[Expr]) -> None:
+            for k, value in enumerate(self.evaluate(roots, dict(values)), start=len(self.tiling.reads)):
+                write(k, value)
+
+        if not vote or rare is FALSE or _length(general) - _length([*usual, rare]) < _WORTH_A_VOTE:
+            compute(general)
+            return
+        terms = [term for term in topological([rare], lambda e: e.args if e.op == "or" else ()) if term.op != "or"]
+        found = " | ".join(self.in_any_lane(term, values) for term in terms)
+        found = self.let(f"({found}).to(tl.int32)")
+        for axis in reversed(range(len(self.tiling.shape) - 1)):
+            found = self.let(f"tl.reduce({found}, {axis}, larger)")
+        with self.body.under(f"if {found} == 0"):
+            compute(usual)
+        with self.body.under("else"):
+            compute(general)
+
+    def in_any_lane(self, condition: Expr, values: Values) -> str:
+        """For a bound, the lanes' maximum takes one instruction an element. Like the comparison, it passes over NaN."""
+        is_bound = condition.op == "lt" and condition.args[0].op == "const"
+        bound, value = condition.args if is_bound else (ZERO, real(condition))
+        largest = f"tl.reduce({self.evaluate([value], values)[0]}, {len(self.tiling.shape) - 1}, larger)"
+        return self.let(f"{largest} > {self.ops.constant(bound.attr, self.tiling.shape[:-1])}")
 
 
 class _Map(_Kernel):
-    """Whole tiles are loaded and stored without masks, so their accesses are wide whatever the length."""
+    """All parts of a tile are loaded first, to have them in flight together and since an output may be an input. They
+    are then computed one after the other, which takes far fewer registers than computing them side by side.
+
+    Masks cover whole groups, which keeps accesses wide. Only a ragged last tile masks single elements.
+    """
 
     name = "nonlin_map"
 
     def __init__(self, program: Program, tiling: Tiling) -> None:
         super().__init__(program, tiling)
-        groups, tile = tiling.shape[0], tiling.shape[0] * self.lanes
-        self.let(self.arange(0), "group")
+        self.size = size = tiling.parts * prod(tiling.shape)
         self.let(self.arange(1), "lane")
-        self.let(f"group * {self.lanes} + lane", "element")
         self.let("tl.program_id(0).to(tl.int64)", "tile")
-        self.let(f"tl.minimum({self.parameter('elements', 'i64')} - tile * {tile}, {tile}).to(tl.int32)", "left")
+        self.let(f"tl.minimum({self.parameter('elements', 'i64')} - tile * {size}, {size}).to(tl.int32)", "left")
+        self.addresses = [self.locate(part) for part in range(tiling.parts)]
+        if not tiling.ragged:
+            self.one_tile(ragged=False)
+            return
+        with self.body.under(f"if left == {size}"):
+            self.one_tile(ragged=False)
+        with self.body.under("else"):
+            self.one_tile(ragged=True)
+
+    def locate(self, part: int) -> dict[int, str]:
+        """The pointers of each operand that has more than one value."""
+        tiling, cast = self.tiling, f".to({self.index_type})"
+        group = self.let(f"{self.arange(0)} + {part * tiling.shape[0]}")
+        first = self.let(f"{group} * {self.lanes}", f"first{part}")
         if tiling.rank:
-            size, within = (groups, "group") if tiling.grouped else (tile, "element")
-            index = f"(tile * {size}).to({self.index_type}) + {within}.to({self.index_type})"
-            self.unravel(self.let(index, "index"), range(tiling.rank))
+            step, within = (self.size // self.lanes, group) if tiling.grouped else (self.size, f"({first} + lane)")
+            self.unravel(self.let(f"(tile * {step}){cast} + {within}{cast}"), range(tiling.rank))
+        addresses = {}
+        for k, port in enumerate(self.ports):
+            if port.dtype is MASK:
+                addresses[k] = f"p{k} + tile * {self.size // 8} + ({first} >> 3)"
+            elif port.flat:
+                addresses[k] = f"p{k} + tile * {self.size} + ({first} + lane)"
+            elif port.steps:
+                addresses[k] = f"p{k} + ({self.offset(k)})"
+        return addresses
 
-        streams = {k: self.address(k) for k, port in enumerate(tiling.reads) if port.flat or port.steps}
-        self.access(
-            tile, {f"x{k} = tl.load({address}": (inside, ", other=0") for k, (address, inside) in streams.items()}
-        )
-        values = {leaf: self.input(k) if k in streams else self.uniform(k) for k, leaf in enumerate(program.inputs)}
-        stores = {}
-        for k, value in enumerate(self.results(values), start=len(tiling.reads)):
-            address, inside = self.address(k)
-            stores[f"tl.store({address}, {self.output(k, value)}"] = (inside, "")
-        self.access(tile, stores)
+    def one_tile(self, *, ragged: bool) -> None:
+        def mask(part: int, k: int) -> str:
+            return f"first{part} + lane < left" if ragged and self.ports[k].dtype is not MASK else f"first{part} < left"
 
-    def access(self, tile: int, calls: Mapping[str, tuple[str, str]]) -> None:
-        """Each call lacks its closing parenthesis, and comes with its mask and what else goes with one."""
-        if calls:
-            with self.body.under(f"if left == {tile}"):
-                for call in calls:
-                    self.body.do(f"{call})")
-            with self.body.under("else"):
-                for call, (inside, rest) in calls.items():
-                    self.body.do(f"{call}, mask={inside} < left{rest})")
+        def load(part: int, k: int) -> str:
+            value = self.let(f"tl.load({self.addresses[part][k]}, mask={mask(part, k)}, other=0)")
+            if self.ports[k].dtype is MASK:
+                return f"({value}.to(tl.int32) >> ((first{part} & 7) + lane)) & 1 != 0"
+            return value
 
-    def address(self, k: int) -> tuple[str, str]:
-        """Operand k's pointers, and the position in the tile of the first element that each one stands for."""
-        port, tile, first = self.ports[k], self.tiling.shape[0] * self.lanes, f"group * {self.lanes}"
-        if port.dtype is MASK:
-            return self.let(f"p{k} + tile * {tile // 8} + ({first} >> 3)"), first
-        if port.flat:
-            return self.let(f"p{k} + tile * {tile} + element"), "element"
-        shared = self.tiling.grouped and port.steps[-1] is Step.ZERO
-        return self.let(f"p{k} + ({self.offset(k)})"), first if shared else "element"
+        def store(part: int, k: int, value: str) -> None:
+            if self.ports[k].dtype is MASK:
+                value = self.let(f"tl.reduce({value}.to(tl.int32) << lane, 1, add, keep_dims=True).to(tl.uint8)")
+            else:
+                value = self.ops.narrow(value, self.program.compute, self.ports[k].dtype)
+            self.body.do(f"tl.store({self.addresses[part][k]}, {value}, mask={mask(part, k)})")
 
-    def input(self, k: int) -> str:
-        dtype = self.ports[k].dtype
-        return self.widened(f"(x{k}.to(tl.int32) >> (element & 7)) & 1 != 0" if dtype is MASK else f"x{k}", dtype)
-
-    def output(self, k: int, value: str) -> str:
-        if self.ports[k].dtype is not MASK:
-            return self.ops.narrow(value, self.program.compute, self.ports[k].dtype)
-        return self.let(f"tl.reduce({value}.to(tl.int32) << lane, 1, add)[:, None].to(tl.uint8)")
+        streams = {k: leaf for k, leaf in enumerate(self.program.inputs) if k in self.addresses[0]}
+        loaded = [{k: load(part, k) for k in streams} for part in range(self.tiling.parts)]
+        uniform = {leaf: self.uniform(k) for k, leaf in enumerate(self.program.inputs) if k not in streams}
+        for part, elements in enumerate(loaded):
+            values = {streams[k]: self.widened(value, self.ports[k].dtype) for k, value in elements.items()}
+            self.finish(uniform | values, partial(store, part), vote=not ragged)
 
 
 class _Sum(_Kernel):
@@ -220,8 +245,7 @@ class _Sum(_Kernel):
             self.let("is_kept & is_reduced", "inside")
             self.unravel("reduced", tiling.reduced)
             values |= {leaf: self.load(k) for k, leaf in reads.items() if leaf not in values}
-            for k, value in zip(writes, self.results(values), strict=True):
-                self.write(k, value)
+            self.finish(values, self.write)
             self.body.do(f"reduced += {tiling.shape[reduced_axis]}")
         for k in sums:
             self.total(k, (2, 1) if along_rows else (0,))

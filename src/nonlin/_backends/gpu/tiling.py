@@ -22,7 +22,7 @@ THREADS = 128  # in a program
 VECTOR = 16  # bytes in the widest access
 
 _NARROW = 2**30  # indices are 32-bit up to this many elements, which leaves room for the last tile's overhang
-_LONG_PROGRAM = 1200  # operations times words a group; beyond it two groups a thread would crowd the registers
+_LONG_PROGRAM = 1200  # operations times words a group; beyond it a second part would only slow compilation
 _FEWEST_STEPS = 8  # of a sum's program, so that partial sums are a small part of the traffic
 _PROGRAMS = 8192  # that a large sum aims for: several waves on any GPU, and the same order of additions on all
 
@@ -58,6 +58,8 @@ class Tiling(NamedTuple):
     rank: int  # of the loops, if any operand needs coordinates
     grouped: bool  # no group straddles two rows, so its lanes share their coordinates
     huge: bool  # indices need 64 bits, as offsets always have
+    parts: int = 1  # a map's tile is this many of `shape`
+    ragged: bool = False  # a map's last group is incomplete
     reduced: tuple[int, ...] = ()  # the loops that a sum runs over
     partial: bool = False  # sums go to float64 rows, one for each chunk, and not to the results
 
@@ -108,15 +110,15 @@ def _lanes(program: Program, reads: Sequence[Access], writes: Sequence[Access]) 
     return min(lanes, 8) if any(access.dtype is MASK for access in reads) else lanes
 
 
-def _tile_size(program: Program) -> int:
-    """Two groups a thread keep enough loads in flight and halve the share of a program's fixed costs."""
-    lanes = VECTOR // program.result.size
+def _parts(program: Program, lanes: int) -> int:
+    """Two groups a thread keep enough loads in flight, and halve the share of a program's fixed costs."""
     length = sum(bool(expr.args) for expr in topological(program.general, evaluated_arguments))
-    return THREADS * lanes * (2 if length * lanes * max(program.compute.size // 4, 1) <= _LONG_PROGRAM else 1)
+    return 2 if length * lanes * max(program.compute.size // 4, 1) <= _LONG_PROGRAM else 1
 
 
 def tile_map(program: Program, sizes: Shape, reads: Sequence[Access], writes: Sequence[Access]) -> Geometry:
-    lanes, tile, elements = _lanes(program, reads, writes), _tile_size(program), prod(sizes)
+    lanes, elements = _lanes(program, reads, writes), prod(sizes)
+    shape, parts = (THREADS * (VECTOR // program.result.size) // lanes, lanes), _parts(program, lanes)
     grouped = len(sizes) > 1 and sizes[-1] % lanes == 0
     flat = [prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
 
@@ -128,9 +130,9 @@ def tile_map(program: Program, sizes: Shape, reads: Sequence[Access], writes: Se
     ports = tuple(map(port, reads)), tuple(map(port, writes))
     indexed = any(each.steps for each in ports[0] + ports[1])
     rank, grouped = len(sizes) if indexed else 0, grouped and indexed
-    tiling = Tiling((tile // lanes, lanes), *ports, rank, grouped, huge=indexed and elements > _NARROW)
+    tiling = Tiling(shape, *ports, rank, grouped, indexed and elements > _NARROW, parts, elements % lanes > 0)
     extents = (*sizes[:-1], sizes[-1] // lanes) if grouped else sizes
-    return Geometry(tiling, _ceil(elements, tile), 1, {"elements": elements, **_arguments(extents, [*reads, *writes])})
+    return Geometry(tiling, _ceil(elements, parts * prod(shape)), 1, {"elements": elements, **_arguments(extents, [*reads, *writes])})
 
 
 def _inner_width(inner: int, *, reducing: bool) -> int:
@@ -161,7 +163,8 @@ def tile_sum(
     chunks = _ceil(reduced_tiles, max(_ceil(kept_tiles * reduced_tiles, _PROGRAMS), _FEWEST_STEPS))
 
     ports = tuple(_port(access, lanes) for access in reads), tuple(_port(access, lanes) for access in writes)
-    tiling = Tiling(shape, *ports, len(sizes), True, prod(sizes) > _NARROW, reduced, chunks > 1 or not in_place)
+    partial = chunks > 1 or not in_place
+    tiling = Tiling(shape, *ports, len(sizes), grouped=True, huge=prod(sizes) > _NARROW, reduced=reduced, partial=partial)
     counts = {"kept_count": kept_count, "reduced_count": reduced_count, "kept_tiles": kept_tiles}
     arguments = {**counts, "steps": _ceil(reduced_tiles, chunks), **_arguments(extents, [*reads, *writes])}
     return Geometry(tiling, kept_tiles * chunks, chunks, arguments)

@@ -1,4 +1,4 @@
-"""Run an op on plain CUDA or ROCm tensors, below autograd. CPU tensors that are sent here run in Triton's interpreter."""
+"""Run an op on plain CUDA or ROCm tensors, below autograd. CPU tensors run in Triton's interpreter."""
 
 import importlib
 import warnings
