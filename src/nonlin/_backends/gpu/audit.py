@@ -1,13 +1,18 @@
-"""What a compiled kernel's machine code shows without running it. Every function takes Triton's compiled kernel."""
+"""What a compiled kernel's machine code shows without running it."""
 
-import heapq
 import re
 import subprocess
 import tempfile
 from functools import lru_cache
+from graphlib import TopologicalSorter
+from math import prod
 
 from triton import knobs
 from triton.compiler import CompiledKernel
+
+from nonlin._backends.gpu.tiling import THREADS, Tiling
+
+_INSTRUCTIONS_A_BYTE = 10  # an H100 SXM issues 132·128 a cycle at 1.98 GHz, and moves 3.35 TB/s
 
 _INEXACT = {
     "ptx": r"\.approx\b|\bdiv\.full\b|\.ftz\b",
@@ -51,25 +56,41 @@ def faults(kernel: CompiledKernel) -> list[str]:
     return found
 
 
-def instructions(kernel: CompiledKernel) -> int:
-    """How many an NVIDIA thread issues on ordinary data: the shortest path through the SASS to its last store.
+def usual_path(kernel: CompiledKernel) -> list[str]:
+    """The opcodes that an NVIDIA thread issues on ordinary data, for a kernel without a loop.
 
-    Calls are avoided, since they lead to the slow paths of division and square root.
+    Of the ways through its SASS that make every store, this is the shortest without a call. Calls lead to the slow
+    paths of division and square root.
     """
     code = _INSTRUCTION.findall(_cuobjdump(kernel.asm["cubin"], "-sass"))
     positions = {int(address, 16): k for k, (address, *_) in enumerate(code)}
-    goal = max(k for k, (_, _, opcode, _) in enumerate(code) if opcode.startswith("STG"))
-    queue, seen = [(0, 1, 0)], set()
-    while True:
-        calls, length, k = heapq.heappop(queue)
-        if k == goal:
-            return length + 1  # and the exit
-        if k in seen:
-            continue
-        seen.add(k)
+
+    def following(k: int) -> list[int]:
         _, predicate, opcode, operands = code[k]
-        following = [positions[int(operands.split()[-1], 16)]] if opcode.startswith("BRA") else []
-        if predicate or "," in operands or not opcode.startswith(("BRA", "EXIT", "RET")):
-            following.append(k + 1)
-        for each in following:
-            heapq.heappush(queue, (calls + opcode.startswith("CALL"), length + 1, each))
+        jumps = [positions[int(operands.split()[-1], 16)]] if opcode.startswith("BRA") else []
+        always_leaves = opcode.startswith(("BRA", "EXIT")) and not predicate and "," not in operands
+        return jumps if always_leaves else [*jumps, k + 1]
+
+    graph, waiting = {}, [0]
+    while waiting:
+        if (k := waiting.pop()) not in graph:
+            graph[k] = following(k)
+            waiting += graph[k]
+    best: dict[int, tuple[int, int, int, int]] = {}  # from each instruction on: −stores, calls, length, the next one
+    for k in TopologicalSorter(graph).static_order():
+        stores, calls, length, after = min(((*best[j][:3], j) for j in graph[k]), default=(0, 0, 0, -1))
+        best[k] = stores - code[k][2].startswith("STG"), calls + code[k][2].startswith("CALL"), length + 1, after
+    path = [0]
+    while best[path[-1]][3] >= 0:
+        path.append(best[path[-1]][3])
+    return [code[k][2] for k in path]
+
+
+def instructions_an_element(kernel: CompiledKernel, tiling: Tiling) -> float:
+    return len(usual_path(kernel)) * THREADS / (tiling.parts * prod(tiling.shape))
+
+
+def budget(tiling: Tiling) -> int:
+    """The instructions an element up to which an H100 waits for memory, and not for its own arithmetic."""
+    moving = [port for port in tiling.reads + tiling.writes if port.flat or port.steps]
+    return _INSTRUCTIONS_A_BYTE * sum(port.dtype.size for port in moving)

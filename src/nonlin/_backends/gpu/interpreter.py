@@ -3,6 +3,7 @@
 It gets the very integers that a GPU launch would, typed by the same signature.
 """
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -66,7 +67,8 @@ def launcher(source: Source, aligned: Aligned, programs: int) -> Callable[..., N
         if any(values[k] % multiple for k, multiple in multiples(source, aligned).items()):
             raise AssertionError(f"misaligned arguments {values} for {source.parameters}")
         arguments = [_argument(each.type, value) for each, value in zip(source.parameters, values, strict=True)]
-        with LOCK, _exact_bfloat16(), np.errstate(all="ignore"):
+        with LOCK, _exact_bfloat16(), np.errstate(all="ignore"), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "All-NaN slice", RuntimeWarning)  # from a maximum
             _function(source)[(programs,)](*arguments)
 
     return launch

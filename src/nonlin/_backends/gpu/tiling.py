@@ -132,7 +132,12 @@ def tile_map(program: Program, sizes: Shape, reads: Sequence[Access], writes: Se
     rank, grouped = len(sizes) if indexed else 0, grouped and indexed
     tiling = Tiling(shape, *ports, rank, grouped, indexed and elements > _NARROW, parts, elements % lanes > 0)
     extents = (*sizes[:-1], sizes[-1] // lanes) if grouped else sizes
-    return Geometry(tiling, _ceil(elements, parts * prod(shape)), 1, {"elements": elements, **_arguments(extents, [*reads, *writes])})
+    return Geometry(
+        tiling,
+        _ceil(elements, parts * prod(shape)),
+        1,
+        {"elements": elements, **_arguments(extents, [*reads, *writes])},
+    )
 
 
 def _inner_width(inner: int, *, reducing: bool) -> int:
@@ -164,7 +169,9 @@ def tile_sum(
 
     ports = tuple(_port(access, lanes) for access in reads), tuple(_port(access, lanes) for access in writes)
     partial = chunks > 1 or not in_place
-    tiling = Tiling(shape, *ports, len(sizes), grouped=True, huge=prod(sizes) > _NARROW, reduced=reduced, partial=partial)
+    tiling = Tiling(
+        shape, *ports, len(sizes), grouped=True, huge=prod(sizes) > _NARROW, reduced=reduced, partial=partial
+    )
     counts = {"kept_count": kept_count, "reduced_count": reduced_count, "kept_tiles": kept_tiles}
     arguments = {**counts, "steps": _ceil(reduced_tiles, chunks), **_arguments(extents, [*reads, *writes])}
     return Geometry(tiling, kept_tiles * chunks, chunks, arguments)

@@ -1,0 +1,89 @@
+"""Compile the catalog's GPU kernels ahead of time, check their code, and write the table in docs/gpu.md.
+
+    python tools/compile_gpu.py                      every target and dtype, about a second a kernel
+    python tools/compile_gpu.py silu gelu --targets sm_90 --dtypes bfloat16
+
+It needs Triton, and no GPU. The table is rewritten by a run that covers all of it. The exit status is 1 if any kernel
+has narrow accesses, local memory, atomics or an inexact instruction.
+"""
+
+import argparse
+import re
+import sys
+from collections.abc import Iterator
+from itertools import product
+from pathlib import Path
+
+import nonlin
+from nonlin._backends.gpu import audit, listing
+from nonlin._backends.gpu.plan import Launch
+from nonlin._kernels import dtypes
+from nonlin._kernels.op import Op, vjp
+
+PAGE = Path(__file__).parents[1] / "docs/gpu.md"
+TABLE_TARGET, TABLE_DTYPES, PASSES = "sm_90", ("bfloat16", "float16", "float32"), ("forward", "backward")
+VARIANTS = {"gelu": [{"approximate": "tanh"}], "geglu": [{"approximate": "tanh"}]}
+
+Cell = tuple[float, int]  # instructions an element, and their budget
+
+
+def forward_ops(names: list[str]) -> Iterator[tuple[str, Op]]:
+    for name in names:
+        formula = nonlin.catalog()[name]._formula
+        for options in [{}, *VARIANTS.get(name, [])]:
+            label = name + "".join(f" ({value})" for value in options.values())
+            yield label, formula.variant(formula.usual_selectors(options)).op
+
+
+def launch_of(op: Op, direction: str, dtype: str) -> Launch:
+    data = tuple(position for position in range(len(op.inputs)) if position not in op.parameters)
+    return listing.typical_launch(op if direction == "forward" else vjp(op, data), dtypes.BY_NAME[dtype], op.parameters)
+
+
+def table(cells: dict[tuple[str, str, str], Cell]) -> str:
+    def text(count: float, budget: int) -> str:
+        return f"**{count:.0f}** / {budget}" if round(count) > budget else f"{count:.0f} / {budget}"
+
+    columns = list(product(TABLE_DTYPES, PASSES))
+    rows = [["Function", *map(" ".join, columns)], ["---", *["---:"] * len(columns)]]
+    for label in dict.fromkeys(label for label, _, _ in cells):
+        rows.append([label, *(text(*cells[label, dtype, direction]) for dtype, direction in columns)])
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def main() -> int:
+    floats = [dtype.name for dtype in dtypes.FLOATS]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", default=sorted(nonlin.catalog()), metavar="NAME")
+    parser.add_argument("--targets", nargs="+", default=list(listing.TARGETS), choices=listing.TARGETS)
+    parser.add_argument("--dtypes", nargs="+", default=floats, choices=floats)
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(nonlin.catalog()):
+        parser.error(f"not in the catalog: {', '.join(sorted(unknown))}")
+
+    cells, failures = {}, 0
+    for (label, op), target, dtype, direction in product(
+        forward_ops(options.names), options.targets, options.dtypes, PASSES
+    ):
+        launch = launch_of(op, direction, dtype)
+        kernel = listing.compile_for(launch, target)
+        notes = [f"{audit.resources(kernel)[0]} registers"]
+        if target == TABLE_TARGET:
+            cells[label, dtype, direction] = (
+                audit.instructions_an_element(kernel, launch.tiling),
+                audit.budget(launch.tiling),
+            )
+            notes.append("{:.1f} instructions an element, of {}".format(*cells[label, dtype, direction]))
+        faults = audit.faults(kernel)
+        failures += bool(faults)
+        print(f"{label:18}{target:8}{dtype:10}{direction:10}" + ", ".join(notes + faults), flush=True)
+
+    if cells and set(options.names) == set(nonlin.catalog()) and set(TABLE_DTYPES) <= set(options.dtypes):
+        page = PAGE.read_text(encoding="utf-8")
+        PAGE.write_text(re.sub(r"(?m)^\| Function \|.*\n(\|.*\n)*", table(cells), page), encoding="utf-8")
+    print(f"{failures} kernels with faults")
+    return int(failures > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
