@@ -111,7 +111,11 @@ class _Kernel:
         return value if dtype is MASK else self.ops.widen(value, dtype)
 
     def evaluate(self, roots: Sequence[Expr], values: Values) -> list[str]:
-        for expr in topological(roots, lambda expr: () if expr in values else evaluated_arguments(expr)):
+        def needs(expr: Expr) -> Sequence[Expr]:
+            """A select's condition comes last. Held across a division, it would be moved out of its register."""
+            return () if expr in values else expr.args[::-1] if expr.op == "select" else evaluated_arguments(expr)
+
+        for expr in topological(roots, needs):
             if expr not in values:
                 values[expr] = self.ops.operation(expr, [values[arg] for arg in expr.args])
         return [values[root] for root in roots]
