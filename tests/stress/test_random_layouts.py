@@ -58,7 +58,7 @@ class Layouts:
         return fence, fence.array(shape, dtype, strides, at_end=draw(st.booleans()), margin=margin)
 
     def filled(self, shape, dtype, overlapping=True):
-        fence, array = self.empty(shape, dtype, overlapping)
+        _, array = self.empty(shape, dtype, overlapping)
         array[...] = self.rng.integers(-8, 9, shape) / 4
         return array
 
