@@ -37,7 +37,7 @@ PAIRS = [
     Pair("relu", lambda x, p: nonlin.relu(x * p) ** 3, lambda x, p: F.relu(x * p) ** 3),
     Pair("leaky", lambda x, p: nonlin.leaky_relu(x * p, 0.2) ** 3, lambda x, p: F.leaky_relu(x * p, 0.2) ** 3),
     Pair("inplace", lambda x, p: nonlin.silu(x * p, inplace=True), lambda x, p: F.silu(x * p)),
-    Pair("prelu", lambda x, p: nonlin.prelu(x, p) ** 3, lambda x, p: F.prelu(x, p) ** 3),
+    Pair("prelu", lambda x, p: nonlin.prelu(x, p) ** 3, lambda x, p: torch.where(x > 0, x, p * x) ** 3),
     Pair("glu", lambda x, p: nonlin.glu(x * p, 1), lambda x, p: (x * p)[:, :3] * (x * p)[:, 3:].sigmoid()),
     Pair("swiglu", lambda x, p: nonlin.swiglu(x * p), lambda x, p: F.silu((x * p)[:, :3]) * (x * p)[:, 3:]),
     Pair("snake", nonlin.snake, lambda x, p: x + (p * x).sin() ** 2 / p),

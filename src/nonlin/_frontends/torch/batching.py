@@ -1,6 +1,8 @@
 """vmap: the batch becomes one more broadcast axis of the same op."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -9,53 +11,56 @@ from torch._C._functorch import is_legacy_batchedtensor
 from nonlin._frontends.torch import dispatcher, shapes
 from nonlin._frontends.torch.library import number_as_tensor, shape_of
 from nonlin._frontends.torch.portable import with_boolean_masks
-from nonlin._kernels import layout
+from nonlin._ir.expr import Expr, node
+from nonlin._ir.walk import transform
+from nonlin._kernels.dtypes import NUMBER
 from nonlin._kernels.layout import Operand
-from nonlin._kernels.op import Op
+from nonlin._kernels.op import Op, derived
 
 Tensor = torch.Tensor
 Run = Callable[[Op, Sequence[Any]], Sequence[Tensor]]
 
 
+@derived
+def _counted_from_end(op: Op, rank: int) -> Op:
+    """The op with its packed axis numbered so that a new first axis does not move it. `rank` is the first input's."""
+
+    def visit(expr: Expr, args: list[Expr]) -> Expr:
+        if expr.op == "half":
+            return node("half", tuple(args), (expr.attr[0], expr.attr[1] - rank))
+        return node(expr.op, tuple(args), expr.attr - rank if expr.op == "join" else expr.attr)
+
+    axes = tuple(None if axis is None else axis - rank for axis in op.axes)
+    return replace(op, outputs=tuple(transform(op.outputs, visit)), axes=axes)
+
+
 def _batched(op: Op, args: Sequence[Any], dims: Sequence[int | None], run: Run) -> list[Tensor]:
     """`dims` has the batch axis of each argument that has one. Every result has its own first."""
     if any(output.is_condition for output in op.outputs):
-        raise ValueError(
-            f"{op.name}: a graph that was traced with a mask cannot be vmapped; trace it with save='input'"
-        )
-    size = next(arg.shape[dim] for arg, dim in zip(args, dims, strict=True) if dim is not None)
+        raise ValueError(f"{op.name}: a graph that keeps a mask cannot be vmapped; trace it with save='input'")
     args = [arg if dim is None else arg.movedim(dim, 0) for arg, dim in zip(args, dims, strict=True)]
-    samples = [
-        arg if dim is None else Operand(layout.NUMBER.dtype, shape_of(arg)[1:])
-        for arg, dim in zip(args, dims, strict=True)
-    ]
-    rank = len(shapes.broadcast_shape(op, samples))
-    # A packed axis keeps its number if the batch is added at the end from which it is not counted.
-    last = any(axis is not None and axis >= 0 for axis in op.axes)
+    size = next(arg.shape[0] for arg, dim in zip(args, dims, strict=True) if dim is not None)
+    samples = [a if dim is None else Operand(NUMBER, shape_of(a)[1:]) for a, dim in zip(args, dims, strict=True)]
+    rank, samples = len(shapes.broadcast_shape(op, samples)), with_boolean_masks(op, samples)
 
-    def widened(position: int, arg: Any) -> Any:
-        if position in op.like and not isinstance(arg, Tensor | Operand):
-            arg = number_as_tensor(op, args, position)  # each sample has its own gradient
-        shape = shape_of(samples[position])
-        padding = () if last else (1,) * (rank - len(shape))
-        if isinstance(arg, Operand):
-            if last:
-                return Operand(arg.dtype, (*shape, size), (*arg.strides, 0))
-            return Operand(arg.dtype, (size, *padding, *shape), (0, *padding, *arg.strides))
-        if not isinstance(arg, Tensor):
-            return arg
-        arg = arg.expand(size, *shape) if dims[position] is None else arg
-        return arg.movedim(0, -1) if last else arg[(slice(None), *[None] * len(padding))]
+    def widened(position: int, sample: Any) -> Any:
+        """The argument with the batch axis, then as many axes as any other has."""
+        shape = shape_of(sample)
+        padding = (1,) * (rank - len(shape))
+        if dims[position] is not None:
+            return args[position].view(size, *padding, *shape)
+        if isinstance(sample, Operand):
+            return Operand(sample.dtype, (size, *padding, *shape), (0, *padding, *sample.strides))
+        if position in op.like and not isinstance(sample, Tensor):  # each sample has its own gradient of a number
+            sample = number_as_tensor(op, args, position)
+        return sample.expand(size, *padding, *shape) if isinstance(sample, Tensor) else sample
 
-    if any(each.is_condition for each in op.inputs):
-        unbatched = with_boolean_masks(op, samples)
-        args = [new if each.is_condition else old for each, old, new in zip(op.inputs, args, unbatched, strict=True)]
-        samples = unbatched
-    results = run(op, [widened(position, arg) for position, arg in enumerate(args)])
-    if last:
-        return [result.movedim(-1, 0) for result in results]
+    wide = [*starmap(widened, enumerate(samples))]
+    if op.axes[0] is not None and op.axes[0] >= 0:
+        op = _counted_from_end(op, len(shape_of(samples[0])))
+    results = run(op, wide)
     return [
-        result if like is None else result.squeeze(tuple(range(1, 1 + rank - len(shape_of(samples[like])))))
+        result if like is None else result.view(size, *shape_of(samples[like]))
         for result, like in zip(results, op.like, strict=True)
     ]
 
@@ -82,10 +87,9 @@ def _levels(tensor: Tensor) -> list[int]:
     levels, level = [], 0
     while is_legacy(tensor):
         level += 1
-        if (peeled := torch._remove_batch_dim(tensor, level, 1, 0)).shape == torch._remove_batch_dim(
-            tensor, level, 2, 0
-        ).shape:
-            tensor = peeled
+        one, two = (torch._remove_batch_dim(tensor, level, size, 0) for size in (1, 2))
+        if one.shape == two.shape:
+            tensor = one
             levels.append(level)
     return levels
 
