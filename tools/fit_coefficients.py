@@ -22,7 +22,7 @@ GRID_POINTS = 400
 # A narrow result may be 0.01 ULP further off than its own rounding: 2^-14.6, 2^-17.6 and 2^-30.6 of its value.
 BUDGETS = {
     "bfloat16": (24, -15.3),
-    "float16": (24, -18.6),
+    "float16": (24, -18.3),
     "float32": (24, -24.7),
     "high": (53, -33.0),
     "float64": (53, -54.0),
@@ -39,6 +39,7 @@ class Problem:
     target: Callable[[Real], Real]
     weight: Callable[[Real], Real]
     rational: bool = False
+    precisions: tuple[str, ...] = tuple(BUDGETS)
 
 
 def odd_series(name: str, about: str, f: Callable[[Real], Real], reach: Real) -> Problem:
@@ -62,6 +63,14 @@ def mills(a: Real) -> Real:
 
 HALF_LN2 = mp.log(2) / 2 + 0.0001  # the margin is for the rounding of log2(e), which picks n
 PROBLEMS = [
+    Problem(
+        "EXP",
+        "exp(r) = 1 + r·P(r), |r| ≤ ln(2)/2",
+        lambda _: (-HALF_LN2, HALF_LN2),
+        lambda r: mp.expm1(r) / r,
+        lambda r: abs(r) / mp.exp(r),
+        precisions=("bfloat16", "float16", "high"),  # the others build exp on expm1, which rounds better
+    ),
     Problem(
         "EXPM1",
         "expm1(r) = r + r²·P(r), |r| ≤ ln(2)/2",
@@ -214,7 +223,7 @@ def main() -> None:
     lines = ['"""Minimax coefficients, lowest order first. Written by tools/fit_coefficients.py; do not edit."""']
     lines += ["", "# fmt: off"]
     for problem in PROBLEMS:
-        fits = {precision: solve(problem, precision) for precision in BUDGETS}
+        fits = {precision: solve(problem, precision) for precision in problem.precisions}
         lines += ["", f"# {problem.about}"]
         lines += table(problem.name, [(precision, error, p) for precision, (error, p, _) in fits.items()])
         if problem.rational:

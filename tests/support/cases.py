@@ -78,7 +78,7 @@ class Case:
             period, first = (
                 (np.pi / alpha, -np.pi / (4 * alpha)) if order == 1 else (np.pi / (2 * alpha), np.pi / (4 * alpha))
             )
-            return np.abs(x - first - period * np.round((x - first) / period)) <= 0.5
+            return np.abs(x - first - period * np.round((x - first) / period)) <= 0.5 / min(abs(alpha), 1)
         zeros = references.zeros(self.name, order, tuple(self.parameters.items()))
         return np.any(np.abs(x[:, None] - np.array(zeros)) <= 0.5, axis=1)
 

@@ -82,6 +82,11 @@ def _gate(y: Expr, a: Expr, u: Expr, da: Expr, du: Expr) -> Expr:
     return _linear(lambda live: p.surrogate(live, terms), factored)
 
 
+def _tanh_squared(x: Expr, shrunk: Expr) -> Expr:
+    """Squaring tanh would double its error. Near 0, x − (x − tanh x) has almost none."""
+    return p.surrogate(select(abs(x) < 1, (x - shrunk) ** 2, 1 - p.bell(4, 2 * x)), apply("tanh", x) ** 2)
+
+
 def _half_tanh(u: Expr) -> Expr:
     doubled = u.op == "mul" and u.args[0].op == "const" and u.args[0].attr == 2
     return apply("tanh", u.args[1] if doubled else u / 2)
@@ -112,7 +117,7 @@ _RULES: dict[str, Callable[..., Expr]] = {
     "log":          lambda y, x, dx: _over(dx, x),
     "log1p":        lambda y, x, dx: _over(dx, 1 + x),
     "tanh":         lambda y, x, dx: _scaled(p.bell, product(4, dx), 2 * x),
-    "tanhshrink":   lambda y, x, dx: product(apply("tanh", x) ** 2, dx),
+    "tanhshrink":   lambda y, x, dx: product(_tanh_squared(x, y), dx),
     "expm1_excess": lambda y, x, dx: _scaled(p.expm1, dx, x),
     "erf":          lambda y, x, dx: _scaled(p.exp, product(_ERF_SLOPE, dx), -apply("wide", x * x)),
     "erfc":         lambda y, x, dx: _scaled(p.exp, product(-_ERF_SLOPE, dx), -apply("wide", x * x)),

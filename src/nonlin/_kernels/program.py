@@ -22,6 +22,12 @@ class Program(NamedTuple):
     usual: tuple[Expr, ...]  # the same bits at less cost, wherever `rare` is false
     rare: Expr
 
+    @property
+    def rare_conditions(self) -> list[Expr]:
+        """`rare` holds if any of these does."""
+        terms = topological([self.rare], lambda expr: expr.args if expr.op == "or" else ())
+        return [term for term in terms if term.op != "or" and term is not FALSE]
+
 
 def _precision(compute: DType, result: DType, output: DType) -> precision.Precision:
     """A gradient that is wider than the result, as in mixed precision, gets the accuracy of its own type."""

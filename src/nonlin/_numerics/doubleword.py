@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from fractions import Fraction
 from typing import NamedTuple
 
 from nonlin._ir.expr import ZERO, Expr, Number, const, select
@@ -42,10 +43,24 @@ class Pair(NamedTuple):
 
     def times(self, other: Pair) -> Pair:
         hi = self.hi * other.hi
-        lo = fma(self.hi, other.hi, -hi)
+        return Pair(hi, self._with_cross_terms(other, fma(self.hi, other.hi, -hi)))
+
+    def times_plus(self, other: Pair, constant: Number, precision: Precision) -> Pair:
+        """self·other + constant, at half the cost of a two-sum.
+
+        The constant's leading word is cut short, so that subtracting the sum from it is exact unless the product is
+        more than 2⁸ times as large. A second fma then yields the rounding error of the first.
+        """
+        quantum = Fraction(2) ** (math.frexp(constant)[1] - (precision.fraction_bits - 7))
+        head = round(Fraction(constant) / quantum) * quantum
+        hi = fma(self.hi, other.hi, head)
+        lo = self._with_cross_terms(other, const(precision.round(Fraction(constant) - head)))
+        return Pair(hi, fma(self.hi, other.hi, head - hi) + lo)
+
+    def _with_cross_terms(self, other: Pair, lo: Expr) -> Expr:
         for a, b in ((self.hi, other.lo), (other.hi, self.lo)):
             lo = lo if b is ZERO else fma(a, b, lo)
-        return Pair(hi, lo)
+        return lo
 
     def doubled(self) -> Pair:
         return Pair(2 * self.hi, 2 * self.lo)

@@ -1,7 +1,7 @@
-"""exp and expm1, within 1 and 2 ULP.
+"""exp and expm1, within about 1 and 2 ULP.
 
-eᵘ = 2ⁿ·(1 + q), with n = round(u/ln 2) and q = expm1(u − n·ln 2) from a polynomial. In the far tails 2ⁿ is not a normal
-number, so it is split into two powers of two, and the second goes to the factor that multiplies the exponential.
+eᵘ = 2ⁿ·eʳ, with n = round(u/ln 2) and eʳ from a polynomial. In the far tails 2ⁿ is not a normal number, so it is split
+into two powers of two, and the second goes to the factor that multiplies the exponential.
 """
 
 from dataclasses import dataclass
@@ -17,26 +17,51 @@ from nonlin._numerics.precision import Precision
 
 @dataclass(frozen=True, eq=False)
 class Exponential:
-    """eᵘ = (power + power·q)·rest. Unless `far` holds, `rest` is 1; it is 0 where no factor could lift the result."""
+    """eᵘ = head·rest. The head is always a normal number, and the rest is 1 unless `far` holds.
 
-    q: Expr
-    power: Expr
-    rest: Expr
+    Where rest < 1 the head is negligible beside 1, and where rest > 1, 1 is negligible beside the head.
+    """
+
+    shifted: Expr  # n, as `nearest_multiple` leaves it
+    q: Expr  # eʳ − 1, or eʳ itself where the precision has bits to spare, which saves an operation
     far: Expr
+    decaying: bool  # u ≤ 0 is known
+    precision: Precision
+
+    @property
+    def _first(self) -> Expr:
+        """The part of n that goes into the head."""
+        shifter, reach = _shifter(self.precision), self.precision.max_exponent - 2
+        return at_least(self.shifted if self.decaying else at_most(self.shifted, shifter + reach), shifter - reach)
+
+    def _power_of_two(self, shifted: Expr) -> Expr:
+        return shift_left(shifted, self.precision.fraction_bits)
+
+    @property
+    def power(self) -> Expr:
+        return self._power_of_two(shortcut(self.far, self._first, self.shifted))
+
+    @property
+    def rest(self) -> Expr:
+        """0 where no factor could lift the result."""
+        return self._power_of_two(self.shifted - self._first + _shifter(self.precision))
+
+    @property
+    def inverse_rest(self) -> Expr:
+        return self._power_of_two(self._first - self.shifted + _shifter(self.precision))
 
     @property
     def head(self) -> Expr:
-        """eᵘ/rest: always a normal number, and negligible beside 1 wherever rest < 1."""
-        return fma(self.power, self.q, self.power)
+        return self.q * self.power if self.precision.has_spare_bits else fma(self.q, self.power, self.power)
 
     @property
-    def head_minus_one(self) -> Expr:
-        return fma(self.power, self.q, self.power - 1)
+    def head_plus_one(self) -> Expr:
+        return fma(self.q, self.power, 1 if self.precision.has_spare_bits else self.power + 1)
 
-    def absorb(self, factor: Expr) -> Expr:
+    def absorb(self, factor: Expr, rest: Expr | None = None) -> Expr:
         """factor·rest, in which a vanished exponential wins over an infinite factor."""
-        scaled = factor * self.rest
-        return shortcut(self.far, scaled if factor.op == "const" else select(self.rest == 0, 0, scaled), factor)
+        rest = self.rest if rest is None else rest
+        return shortcut(self.far, factor * rest if factor.op == "const" else select(rest == 0, 0, factor * rest), factor)
 
 
 def near_limit(precision: Precision) -> float:
@@ -55,31 +80,39 @@ def _shifter(precision: Precision) -> float:
 
 
 def nearest_multiple(u: Expr, step: Fraction, precision: Precision) -> tuple[Expr, Expr]:
-    """(n in the form that `assemble` takes, n) for n = round(u/step)."""
+    """(n plus a constant, n) for n = round(u/step)."""
     shifted = fma(u, precision.round(1 / step), _shifter(precision))
     return shifted, shifted - _shifter(precision)
 
 
-def assemble(shifted: Expr, q: Expr, far: Expr, precision: Precision, *, decaying: bool) -> Exponential:
-    shifter, reach = _shifter(precision), precision.max_exponent - 2
-    first = at_least(shifted if decaying else at_most(shifted, shifter + reach), shifter - reach)
-    power = shift_left(shortcut(far, first, shifted), precision.fraction_bits)
-    return Exponential(q, power, shift_left(shifted - first + shifter, precision.fraction_bits), far)
+def series(r: Expr, precision: Precision, rate: float = 1) -> Expr:
+    """`Exponential.q` at rate·r, where `rate` is a power of two and is folded into the coefficients."""
+    if precision.has_spare_bits:
+        return horner(r, [c * rate**k for k, c in enumerate((1, *coefficients.EXP[precision.name]))])
+    return _expm1_series(r, precision, rate)
 
 
-def exponential(u: Pair, precision: Precision) -> Exponential:
+def _expm1_series(r: Expr, precision: Precision, rate: float = 1) -> Expr:
+    return fma(r * r, horner(r, [c * rate**k for k, c in enumerate(coefficients.EXPM1[precision.name], 2)]), rate * r)
+
+
+def _reduced(u: Pair, precision: Precision) -> tuple[Exponential, Expr]:
+    """eᵘ, and r."""
     decaying = u.hi.op == "neg" and u.hi.args[0].op == "abs"
     far, limit = abs(u.hi) > near_limit(precision), far_limit(precision)
     hi = shortcut(far, at_least(u.hi if decaying else at_most(u.hi, limit), -limit), u.hi)
     shifted, n = nearest_multiple(hi, LN2, precision)
     ln2_hi, ln2_lo = precision.split(LN2, 2)
     r = fma(n, -ln2_hi, hi)  # exact
-    if not precision.has_spare_bits:
-        r = fma(n, -ln2_lo, r)
     if u.lo is not ZERO:
-        r = r + shortcut(far, select(abs(u.hi) > limit, 0, u.lo), u.lo)
-    q = fma(r * r, horner(r, coefficients.EXPM1[precision.name]), r)
-    return assemble(shifted, q, far, precision, decaying=decaying)
+        r = r + fma(n, -ln2_lo, shortcut(far, select(abs(u.hi) > limit, 0, u.lo), u.lo))
+    elif not precision.has_spare_bits:
+        r = fma(n, -ln2_lo, r)
+    return Exponential(shifted, series(r, precision), far, decaying, precision), r
+
+
+def exponential(u: Pair, precision: Precision) -> Exponential:
+    return _reduced(u, precision)[0]
 
 
 def exp(a: Expr, u: Pair, precision: Precision) -> Expr:
@@ -88,8 +121,10 @@ def exp(a: Expr, u: Pair, precision: Precision) -> Expr:
 
 
 def expm1(a: Expr, u: Pair, precision: Precision) -> Expr:
-    e = exponential(u, precision)
-    return shortcut(e.far, a * at_least(e.rest, 1), a) * e.head_minus_one
+    """2ⁿ·expm1(r) + (2ⁿ − 1), where the second term is exact for as long as the 1 matters."""
+    e, r = _reduced(u, precision)
+    q = _expm1_series(r, precision)
+    return (a if e.decaying else e.absorb(a, at_least(e.rest, 1))) * fma(e.power, q, e.power - 1)
 
 
 def expm1_excess(x: Expr, precision: Precision) -> Expr:

@@ -1,22 +1,26 @@
-"""The sigmoid and its relatives. All are built on e = exp(−|u|), which cannot overflow and which they share."""
+"""The sigmoid and its relatives."""
 
-from nonlin._ir.expr import ONE, Expr, select
+from nonlin._ir.expr import MINUS_ONE, Expr, const, select
 from nonlin._ir.primitives import fma
 from nonlin._numerics import coefficients
 from nonlin._numerics.doubleword import Pair
-from nonlin._numerics.exponential import Exponential, exponential
-from nonlin._numerics.machine import flip_sign, horner, shortcut, signbit
+from nonlin._numerics.exponential import Exponential, expm1, exponential
+from nonlin._numerics.machine import at_most, flip_sign, horner
 from nonlin._numerics.precision import Precision
 
 
 def _decay(u: Pair, precision: Precision) -> Exponential:
+    """exp(−|u|), which cannot overflow."""
     return exponential(u.minus_magnitude(precision), precision)
 
 
 def gate(a: Expr, u: Pair, precision: Precision) -> Expr:
-    """a·σ(u), where σ(u) is e/(1 + e) below 0 and 1/(1 + e) above."""
-    e, negative = _decay(u, precision), signbit(u.hi)
-    return shortcut(e.far, select(negative, e.absorb(a), a), a) * (select(negative, e.head, 1) / (1 + e.head))
+    """a·σ(u). σ(v) = 1/(1 + e) and σ(−v) = e/(1 + e) share e = exp(−v), as a derivative needs both."""
+    if u.hi.op == "neg":
+        e = exponential(u, precision)
+        return e.absorb(a, e.rest if e.decaying else at_most(e.rest, 1)) * (e.head / e.head_plus_one)
+    e = exponential(u.negated(), precision)
+    return e.absorb(a, at_most(e.inverse_rest, 1)) / e.head_plus_one
 
 
 def bell(a: Expr, u: Pair, precision: Precision) -> Expr:
@@ -26,20 +30,20 @@ def bell(a: Expr, u: Pair, precision: Precision) -> Expr:
 
 
 def softplus_excess(a: Expr, u: Pair, precision: Precision) -> Expr:
-    """a·log1p(e). Since e ≤ 1, one polynomial does it with no second range reduction."""
+    """a·log1p(e). Since e ≤ 1, one polynomial does it, with no second range reduction."""
     e = _decay(u, precision)
     return e.absorb(a) * (horner(e.head, (1, *coefficients.LOG1P[precision.name])) * e.head)
 
 
 def tanh(x: Expr, precision: Precision) -> Expr:
-    """−t/(2 + t) with t = expm1(−2|x|), which does not cancel near 0."""
-    t = _decay(Pair(2 * x), precision).head_minus_one
-    return flip_sign(abs(t) / (2 + t), x, precision)
+    """t/(2 − t) with t = 1 − exp(−2|x|), which does not cancel near 0."""
+    t = expm1(MINUS_ONE, Pair(-abs(2 * x)), precision)
+    return flip_sign(abs(t) / (2 - t), x, precision)
 
 
 def tanhshrink(x: Expr, precision: Precision) -> Expr:
     """x − tanh(x). From 1 up it is (x − 1) + 2σ(−2x), a sum of positive terms."""
     a, z = abs(x), x * x
     near = a * z * horner(z, coefficients.TANHSHRINK[precision.name])
-    beyond = fma(2, gate(ONE, Pair(-abs(2 * x)), precision), a - 1)
+    beyond = (a - 1) + gate(const(2), Pair(-abs(2 * x)), precision)
     return flip_sign(select(a < 1, near, beyond), x, precision)

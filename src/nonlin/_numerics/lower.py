@@ -62,6 +62,13 @@ _TAKE_A_PAIR = SCALED | {"sin", "cos", "sin_squared"}
 _WIDENED = frozenset({"add", "sub", "mul", "times", "neg", "wide"})
 
 
+def _is_constant_plus_smaller_square(a: Expr, b: Expr) -> bool:
+    """Whether a + b is c + k·(x·x) with 0 < k ≤ c: no cancellation, and b < 2⁸·c wherever x·(a + b) is an exponent."""
+    if a.op != "const" or b.op != "mul" or b.args[0].op != "const" or b.args[1].op != "mul":
+        return False
+    return bool(0 < b.args[0].attr <= a.attr < 2**20 and b.args[1].args[0] is b.args[1].args[1])
+
+
 class _Lowering:
     def __init__(self, precision: Precision) -> None:
         self.precision = precision
@@ -103,11 +110,15 @@ class _Lowering:
             return Pair(self.lowered[root.args[0]])
         pairs: dict[Expr, Pair] = {}
         for expr in topological([root], lambda expr: expr.args if expr.op in _WIDENED else ()):
-            pairs[expr] = self.pair(expr, [pairs[arg] for arg in expr.args if expr.op in _WIDENED])
+            pairs[expr] = self.pair(expr, pairs)
         return pairs[root]
 
-    def pair(self, expr: Expr, args: list[Pair]) -> Pair:
+    def pair(self, expr: Expr, pairs: dict[Expr, Pair]) -> Pair:
+        args = [pairs[arg] for arg in expr.args if expr.op in _WIDENED]
         match expr.op:
+            case "add" if _is_constant_plus_smaller_square(*expr.args):
+                weight, square = (pairs[arg] for arg in expr.args[1].args)
+                return weight.times_plus(square, expr.args[0].attr, self.precision)
             case "const":
                 return Pair.of_constant(expr.attr, self.precision)
             case "wide":

@@ -10,7 +10,7 @@ from nonlin._ir.expr import Expr, real, select
 from nonlin._ir.primitives import LN2, SQRT2, fma
 from nonlin._numerics import coefficients
 from nonlin._numerics.doubleword import Pair
-from nonlin._numerics.exponential import Exponential, assemble, far_limit, near_limit, nearest_multiple
+from nonlin._numerics.exponential import Exponential, far_limit, near_limit, nearest_multiple, series
 from nonlin._numerics.machine import at_most, flip_sign, horner, shortcut, signbit
 from nonlin._numerics.precision import Precision
 
@@ -29,9 +29,7 @@ def _gaussian(x: Expr, rate: float, precision: Precision) -> tuple[Exponential, 
         quantum = Fraction(1, 2 ** (precision.fraction_bits - 12))
         head = round(step / quantum) * quantum
         r = fma(n, precision.round(head - step), fma(a, a, n * -head))
-    # expm1(−rate·r), with the power of two folded into the coefficients.
-    series = [c * (-rate) ** k for k, c in enumerate((1, *coefficients.EXPM1[precision.name]), start=1)]
-    return assemble(shifted, r * horner(r, series), far, precision, decaying=True), a
+    return Exponential(shifted, series(r, precision, -rate), far, True, precision), a
 
 
 def _tail_ratio(a: Expr, precision: Precision) -> Expr:

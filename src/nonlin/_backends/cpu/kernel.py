@@ -8,15 +8,15 @@ bits. The last, partial vector differs only in its loads and stores.
 """
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
 from nonlin._backends.cpu.target import Target
 from nonlin._backends.cpu.vectors import Vectors, element_type
 from nonlin._backends.cpu.writer import WORD, Cell, Module, Value, Word, mangled, vector
-from nonlin._ir.expr import FALSE, Expr
+from nonlin._ir.expr import Expr
 from nonlin._ir.walk import INPUTS, evaluated_arguments, topological
-from nonlin._kernels.dtypes import MASK, NUMBER, DType
+from nonlin._kernels.dtypes import BFLOAT16, FLOAT32, MASK, NUMBER, DType
 from nonlin._kernels.program import Program
 
 ARITY = 5  # a kernel can stand in for a walker, whose last two arguments it ignores
@@ -48,13 +48,16 @@ class _Kernel:
         self.f = f = Module(target).function("kernel", ARITY)
         self.lanes = target.lanes(program.compute.size)
         self.v = Vectors(f, self.lanes, program.compute, program.result)
+        self.rounds_to_bfloat16 = BFLOAT16 in (program.result, *(port.dtype for port in writes))
+        streamed = {port.dtype for port in (*reads, *writes) if not port.uniform}
+        self.only_bfloat16 = streamed == {BFLOAT16} and program.compute is FLOAT32
         slots = f.args[0]
         self.streams: dict[Expr, tuple[DType, Word]] = {}
         self.invariants: Values = {}
         for k, (leaf, port) in enumerate(zip(program.inputs, reads, strict=True)):
             if port.uniform:
                 scalar = f.load(element_type(port.dtype), slots + k * WORD if port.dtype is NUMBER else slots[k])
-                self.invariants[leaf] = self.v.widen(f.splat(scalar, self.lanes), port.dtype)
+                self.invariants[leaf] = self.from_memory(f.splat(scalar, self.lanes), port.dtype)
             else:
                 self.streams[leaf] = port.dtype, slots[k]
         self.outputs = [(port.dtype, slots[len(reads) + k]) for k, port in enumerate(writes)]
@@ -67,8 +70,10 @@ class _Kernel:
         vectors = _vectors_per_tile(self.program, self.target)
         tile = vectors * self.lanes
         index = f.variable(start)
+        always_rare = [self.invariants[each] for each in self.program.rare_conditions if each in self.invariants]
+        usual_stop = f.word(f"select {self.any_of(always_rare)}, i64 0, i64 {stop}") if always_rare else stop
         with f.loop(lambda: index < stop):
-            with f.steps(index, stop, tile) as general:
+            with f.steps(index, usual_stop, tile) as general:
                 self.usual_tile(index, vectors, general)
             end = (index + tile).at_most(stop)
             with f.loop(lambda: index < end):
@@ -78,37 +83,78 @@ class _Kernel:
 
     def usual_tile(self, index: Word, vectors: int, general: str) -> None:
         """Everything is loaded and tested before anything is stored, since an output may be an input."""
-        f, program = self.f, self.program
-        positions = [index + k * self.lanes for k in range(vectors)]
-        tile = [self.inputs([self.load(*stream, at) for stream in self.streams.values()]) for at in positions]
-        if program.rare is not FALSE:
-            self.evaluate([program.rare], tile)
-            rare = reduce(lambda a, b: f.binary("or", a, b), [values[program.rare] for values in tile])
-            found = f.emit("i1", f"icmp ne {f.cast('bitcast', rare, f'i{self.lanes}')}, 0")
-            f.leave_if(f.intrinsic("i1", "expect.i1", found, Value("i1", "false")), general)
-        self.evaluate(program.usual, tile)
-        for root, (dtype, base) in zip(program.usual, self.outputs, strict=True):
-            for at, values in zip(positions, tile, strict=True):
-                f.store(self.to_memory(values[root], dtype), self.address(dtype, base, at))
+        f, positions = self.f, [index + k * self.lanes for k in range(vectors)]
+        zipped = self.only_bfloat16 and vectors % 2 == 0
+        tile = [dict(self.invariants) for _ in positions]
+        for leaf, (dtype, base) in self.streams.items():
+            if zipped:
+                words = [f.load(self.v.of("i32"), self.address(dtype, base, at)) for at in positions[::2]]
+                loaded = [value for each in words for value in self.v.unzip(each)]
+            else:
+                loaded = [self.from_memory(self.load(dtype, base, at), dtype) for at in positions]
+            for values, value in zip(tile, loaded, strict=True):
+                values[leaf] = value
+        self.leave_if_rare(tile, general)
+        self.evaluate(self.program.usual, tile)
+        for root, (dtype, base) in zip(self.program.usual, self.outputs, strict=True):
+            results = [values[root] for values in tile]
+            if zipped:
+                stored = zip(map(self.v.zip, results[::2], results[1::2]), positions[::2], strict=True)
+            elif dtype is MASK:
+                stored = zip([self.whole_mask(results)], positions[:1], strict=True)
+            else:
+                stored = zip([self.to_memory(each, dtype) for each in results], positions, strict=True)
+            for value, at in stored:
+                f.store(value, self.address(dtype, base, at))
+
+    def whole_mask(self, conditions: Sequence[Value]) -> Value:
+        """A tile's bits as one word. Each vector's are extracted on their own, which takes no shuffle."""
+        f, word = self.f, f"i{len(conditions) * self.lanes}"
+        parts = [f.cast("zext", f.cast("bitcast", each, f"i{self.lanes}"), word) for each in conditions]
+        shifted = [f.binary("shl", part, Value(word, str(k * self.lanes))) for k, part in enumerate(parts)]
+        return reduce(partial(f.binary, "or"), shifted)
+
+    def leave_if_rare(self, tile: Sequence[Values], label: str) -> None:
+        """The test may err on the side of leaving, since the general form is right everywhere."""
+        f, tests = self.f, []
+        for condition in self.program.rare_conditions:
+            if condition in self.invariants:
+                continue
+            if condition.op == "lt" and condition.args[0].op == "const" and condition.args[1].op == "abs":
+                limit, magnitude = condition.args
+                self.evaluate([magnitude], tile)
+                tests.append(self.v.exceeds([values[magnitude] for values in tile], self.invariants[limit]))
+            else:
+                self.evaluate([condition], tile)
+                tests += [values[condition] for values in tile]
+        if tests:
+            f.leave_if(self.any_of(tests), label)
+
+    def any_of(self, conditions: Sequence[Value]) -> Value:
+        f = self.f
+        lanes = f.cast("bitcast", reduce(partial(f.binary, "or"), conditions), f"i{self.lanes}")
+        return f.intrinsic("i1", "expect.i1", f.emit("i1", f"icmp ne {lanes}, 0"), Value("i1", "false"))
 
     def general_vector(self, index: Word, remaining: Word) -> None:
-        f, partial = self.f, remaining < self.lanes
+        f, short = self.f, remaining < self.lanes
         loaded = [Cell(f, Value(self.memory_type(dtype), "poison")) for dtype, _ in self.streams.values()]
         with f.block() as done:
-            with f.when(partial):
+            with f.when(short):
                 for cell, stream in zip(loaded, self.streams.values(), strict=True):
                     cell.put(self.load(*stream, index, remaining))
                 f.jump(done)
             for cell, stream in zip(loaded, self.streams.values(), strict=True):
                 cell.put(self.load(*stream, index))
-        values = self.inputs([cell.get() for cell in loaded])
+        values = dict(self.invariants)
+        for (leaf, (dtype, _)), cell in zip(self.streams.items(), loaded, strict=True):
+            values[leaf] = self.from_memory(cell.get(), dtype)
         self.evaluate(self.program.general, [values])
         results = [
             (self.to_memory(values[root], dtype), dtype, self.address(dtype, base, index))
             for root, (dtype, base) in zip(self.program.general, self.outputs, strict=True)
         ]
         with f.block() as done:
-            with f.when(partial):
+            with f.when(short):
                 for value, dtype, address in results:
                     arguments = value, f.pointer(address), Value("i32", "1"), self.first_lanes(dtype, remaining)
                     f.intrinsic("void", f"masked.store.{mangled(value.type)}.p0", *arguments)
@@ -122,13 +168,11 @@ class _Kernel:
                 if expr not in values:
                     values[expr] = self.v.operation(expr, [values[arg] for arg in expr.args])
 
-    def inputs(self, loaded: Sequence[Value]) -> Values:
-        values = dict(self.invariants)
-        for (leaf, (dtype, _)), value in zip(self.streams.items(), loaded, strict=True):
-            values[leaf] = (
-                self.f.cast("bitcast", value, self.v.of("i1")) if dtype is MASK else self.v.widen(value, dtype)
-            )
-        return values
+    def from_memory(self, value: Value, dtype: DType) -> Value:
+        if dtype is MASK:
+            return self.f.cast("bitcast", value, self.v.of("i1"))
+        widened = self.v.widen(value, dtype)
+        return self.v.without_payload(widened) if self.rounds_to_bfloat16 and dtype is not BFLOAT16 else widened
 
     def to_memory(self, value: Value, dtype: DType) -> Value:
         return self.f.cast("bitcast", value, self.memory_type(MASK)) if dtype is MASK else self.v.narrow(value, dtype)

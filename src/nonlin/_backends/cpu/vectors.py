@@ -3,7 +3,10 @@
 Nothing here may become a call: the JIT has no libm and no compiler runtime, and an unresolved symbol ends the process.
 """
 
+import math
 import struct
+from collections.abc import Sequence
+from functools import partial, reduce
 
 from nonlin._backends.cpu.writer import Function, Value, mangled, vector
 from nonlin._ir.expr import Expr
@@ -119,12 +122,33 @@ class Vectors:
             value = self._round_to_odd(value)
         if dtype is dtypes.FLOAT16:
             return self._as("i16", self._to("fptrunc", "half", value))
+        return self._to("trunc", "i16", self._with("lshr", self._round_upper_half(value), 16))
+
+    def _round_upper_half(self, value: Value) -> Value:
+        """Words whose upper halves are the nearest bfloat16s. A NaN must have no payload in its lower half, or the
+        carry could make a number of it. One that arithmetic makes has none, and see `without_payload`."""
         word = self._as("i32", value)
         tie_breaker = self._with("and", self._with("lshr", word, 16), 1)
-        rounded = self.f.binary("add", self._with("add", word, 0x7FFF), tie_breaker)
-        # The carry could turn a NaN with a full payload into a number. All ones is a NaN.
-        nan = self._to("sext", "i32", self.compare("fcmp uno", value, value))
-        return self._to("trunc", "i16", self._with("lshr", self.f.binary("or", rounded, nan), 16))
+        return self.f.binary("add", self._with("add", word, 0x7FFF), tie_breaker)
+
+    def without_payload(self, value: Value) -> Value:
+        return self.f.select(self.compare("fcmp uno", value, value), self.constant(math.nan), value)
+
+    def unzip(self, words: Value) -> tuple[Value, Value]:
+        """The even and the odd bfloat16s of a vector of pairs, as float32. No lane has to move."""
+        return self._as("float", self._with("shl", words, 16)), self._as("float", self._with("and", words, -0x10000))
+
+    def zip(self, even: Value, odd: Value) -> Value:
+        """The reverse of `unzip`, with rounding."""
+        count = 2 * self.lanes
+        halves = [self.f.cast("bitcast", self._round_upper_half(each), vector(count, "i16")) for each in (even, odd)]
+        return self.f.shuffle(*halves, [k + 1 if k % 2 == 0 else count + k for k in range(count)])
+
+    def exceeds(self, magnitudes: Sequence[Value], limit: Value) -> Value:
+        """Lanes in which any of the non-negative `magnitudes` is above `limit`, or is NaN. As integers these order
+        the same way, and integer instructions leave the fma units free."""
+        largest = reduce(partial(self._intrinsic, "smax"), [self._as(self.bits, each) for each in magnitudes])
+        return self.compare("icmp sgt", largest, self._as(self.bits, limit))
 
     def _round_to_odd(self, value: Value) -> Value:
         """float64 to float32, truncated with a sticky last bit, so that rounding again equals rounding once."""

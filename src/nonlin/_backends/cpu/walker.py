@@ -218,14 +218,9 @@ def _sum(f: Function, buffer: Word, total: Word, count: Word, size: int) -> None
         partial = cell.get()
         while narrower and lanes > narrower:
             lanes //= 2
-            low, high = (_lanes_of(f, partial, range(first, first + lanes)) for first in (0, lanes))
+            low, high = (f.shuffle(partial, partial, range(first, first + lanes)) for first in (0, lanes))
             partial = f.binary("fadd", low, high)
     _add_to(f, total, partial)
-
-
-def _lanes_of(f: Function, value: Value, lanes: range) -> Value:
-    picks = Value(vector(len(lanes), "i32"), f"<{', '.join(f'i32 {lane}' for lane in lanes)}>")
-    return f.emit(vector(len(lanes), "double"), f"shufflevector {value}, {value.type} poison, {picks}")
 
 
 def walker_text(routes: Sequence[Route], rank: int, packed: bool, target: Target) -> str:

@@ -5,7 +5,7 @@ Addresses are plain i64 values. No access promises alignment or the absence of a
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
 from typing import NamedTuple, TypeAlias
@@ -175,6 +175,11 @@ class Function:
         type_ = vector(lanes, scalar.type)
         first = self.emit(type_, f"insertelement {type_} poison, {scalar}, i32 0")
         return self.emit(type_, f"shufflevector {first}, {type_} poison, {vector(lanes, 'i32')} zeroinitializer")
+
+    def shuffle(self, a: Value, b: Value, picks: Sequence[int]) -> Value:
+        """Lanes of `a` followed by `b`."""
+        type_ = vector(len(picks), a.type.strip("<>").partition(" x ")[2])
+        return self.emit(type_, f"shufflevector {a}, {b}, {vector(len(picks), 'i32')} <{', '.join(f'i32 {k}' for k in picks)}>")
 
     def pointer(self, address: Word) -> Value:
         return self.emit("ptr", f"inttoptr i64 {address} to ptr")
