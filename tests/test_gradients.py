@@ -95,7 +95,9 @@ FROM_OUTPUT = [
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize(("case", "slope", "bounds"), FROM_OUTPUT, ids=lambda each: str(each) if isinstance(each, Case) else "")
+@pytest.mark.parametrize(
+    ("case", "slope", "bounds"), FROM_OUTPUT, ids=lambda each: str(each) if isinstance(each, Case) else ""
+)
 def test_gradient_from_the_output(case, slope, bounds, dtype):
     y = np.concatenate([np.linspace(*bounds, 101), evenly_in_ulp(np.float32, 100, 1e-30, 200)]).astype(dtype)
     y = y[(y.astype(np.float64) >= bounds[0]) & (y.astype(np.float64) <= bounds[1])]
@@ -111,7 +113,9 @@ def test_the_output_gives_the_gradient_that_the_input_does_or_is_refused(case):
     y = f(x, **case.parameters)
     if case.name in {each.name for each, *_ in FROM_OUTPUT} | {"prelu", "rrelu", "hardtanh", "hardsigmoid", "hardshrink",
                                                               "softshrink", "threshold"}:  # fmt: skip
-        np.testing.assert_allclose(f.grad_from_output(x, y, **case.parameters), f.grad(x, x, **case.parameters), rtol=1e-6)
+        np.testing.assert_allclose(
+            f.grad_from_output(x, y, **case.parameters), f.grad(x, x, **case.parameters), rtol=1e-6
+        )
     else:
         with pytest.raises(ValueError, match="output does not determine"):
             f.grad_from_output(y, y, **case.parameters)

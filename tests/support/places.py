@@ -30,8 +30,8 @@ class TorchPlace:
         strides = [stride // array.itemsize for stride in array.strides]
         span = 1 + sum((size - 1) * step for size, step in zip(array.shape, strides, strict=True)) if array.size else 0
         memory = np.zeros(span, array.dtype)
-        np.lib.stride_tricks.as_strided(memory.view(f"V{array.itemsize}"), array.shape, array.strides)[...] = array.view(
-            f"V{array.itemsize}"
+        np.lib.stride_tricks.as_strided(memory.view(f"V{array.itemsize}"), array.shape, array.strides)[...] = (
+            array.view(f"V{array.itemsize}")
         )
         flat = torch.from_numpy(memory.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
         return flat.to(self.device).as_strided(array.shape, strides)

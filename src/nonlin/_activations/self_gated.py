@@ -63,8 +63,11 @@ def mish(x: Expr, inplace: bool = False) -> Expr:
 
 
 def _mish_curvature(x: Expr) -> Expr:
-    """s·(1 − t²)·(2 + x·(c − 2st)) for s = σ(x), c = σ(−x) and t = tanh(softplus(x)) = s·(1 + c)/(1 + c²)."""
-    s, c = m.sigmoid(x), m.sigmoid(-x)
-    spread = m.fma(c, c, 1)
-    bracket = m.fma(x, m.fma(-2 * s, m.fma(s, c, s) / spread, c), 2)
-    return m.sigmoid(x, times=m.sigmoid(-x, times=m.sigmoid(-x, times=4 * bracket / (spread * spread))))
+    """4e·((2x + 4) + (2x + 8)·e + (6 − 3x)·e² + (2 − 2x)·e³)/d³, with both polynomials reversed in 1/e above 0."""
+    below, t = x < 0, m.where(x < 0, x, -x)
+    q = m.exp(t)
+    terms = [m.fma(2, x, 4), m.fma(2, x, 8), m.fma(-3, x, 6), m.fma(-2, x, 2)]
+    c0, c1, c2, c3 = (m.where(below, a, b) for a, b in zip(terms, reversed(terms), strict=True))
+    d = m.where(below, m.fma(q, q + 2, 2), m.fma(2 * q, q + 1, 1))
+    factor = 4 * m.fma(q, m.fma(q, m.fma(q, c3, c2), c1), c0) / (d * d * d)
+    return m.exp(t, times=m.where(below, factor, m.exp(t, times=factor)))

@@ -61,7 +61,9 @@ class Exponential:
     def absorb(self, factor: Expr, rest: Expr | None = None) -> Expr:
         """factor·rest, in which a vanished exponential wins over an infinite factor."""
         rest = self.rest if rest is None else rest
-        return shortcut(self.far, factor * rest if factor.op == "const" else select(rest == 0, 0, factor * rest), factor)
+        return shortcut(
+            self.far, factor * rest if factor.op == "const" else select(rest == 0, 0, factor * rest), factor
+        )
 
 
 def near_limit(precision: Precision) -> float:

@@ -12,7 +12,7 @@ import numpy as np
 
 from nonlin._backends.cpu import jit
 from nonlin._backends.cpu.kernel import Port, kernel_text, operations
-from nonlin._backends.cpu.native import Words, launcher
+from nonlin._backends.cpu.native import Words, launcher, row_adder
 from nonlin._backends.cpu.runtime import MAX_SLOTS, MAX_TASKS
 from nonlin._backends.cpu.walker import Route, Way, geometry, walker_text
 from nonlin._ir.expr import variable
@@ -147,8 +147,7 @@ class _Total:
         self._round = Plan(_ROUND, [result.dense(dtypes.FLOAT64), result], [result])
 
     def write(self, accumulators: Any, address: int, team: Team) -> None:
-        sums = accumulators[0]
+        sums = accumulators.ctypes.data
         if len(accumulators) > 1:
-            with np.errstate(all="ignore"):
-                sums = np.add.reduce(accumulators, axis=0)
-        self._round.run([sums.ctypes.data, 0, address], team)
+            row_adder()(sums, *accumulators.shape)
+        self._round.run([sums, 0, address], team)

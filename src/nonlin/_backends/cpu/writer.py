@@ -179,7 +179,9 @@ class Function:
     def shuffle(self, a: Value, b: Value, picks: Sequence[int]) -> Value:
         """Lanes of `a` followed by `b`."""
         type_ = vector(len(picks), a.type.strip("<>").partition(" x ")[2])
-        return self.emit(type_, f"shufflevector {a}, {b}, {vector(len(picks), 'i32')} <{', '.join(f'i32 {k}' for k in picks)}>")
+        return self.emit(
+            type_, f"shufflevector {a}, {b}, {vector(len(picks), 'i32')} <{', '.join(f'i32 {k}' for k in picks)}>"
+        )
 
     def pointer(self, address: Word) -> Value:
         return self.emit("ptr", f"inttoptr i64 {address} to ptr")
