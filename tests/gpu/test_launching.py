@@ -1,0 +1,179 @@
+"""Devices, streams and what happens without Triton."""
+
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from support.ulp import same_bits
+
+import nonlin
+from nonlin._backends.gpu.plan import Launch, Plan
+from nonlin._kernels.dtypes import FLOAT32
+from nonlin._kernels.layout import NUMBER, dense
+
+torch = pytest.importorskip("torch")
+triton = pytest.importorskip("triton")
+frontend = pytest.importorskip("nonlin._frontends.torch.gpu")
+
+on_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def op_of(activation):
+    return activation._formula.variant(activation._formula.usual_selectors()).op
+
+
+class TwoGpus:
+    """Stands in for PyTorch's current device and streams, and for the driver beneath Triton's own launch path."""
+
+    def __init__(self):
+        self.current, self.loads, self.launches = 0, [], []
+        self.utils = SimpleNamespace(
+            load_binary=self.load, get_device_properties=lambda _: {"max_shared_mem": 49152}, unload_module=None
+        )
+
+    def get_current_device(self):
+        return self.current
+
+    def get_current_target(self):
+        return triton.backends.compiler.GPUTarget("cuda", (80, 90)[self.current], 32)
+
+    def load(self, name, binary, shared, device):
+        self.loads.append(device)
+        return None, f"function on {device}", 32, 0, 1024
+
+    def launcher_cls(self, source, metadata):
+        def launch(x, y, z, stream, function, *rest):
+            arguments = rest[-len(source.signature) :]
+            promised = {k: value[0][1] for (k,), value in source.attrs.items()}
+            self.launches.append((self.current, metadata.target.arch, function, stream, (x, y, z), arguments, promised))
+
+        return launch
+
+    @contextmanager
+    def device(self, index):
+        before, self.current = self.current, index
+        yield
+        self.current = before
+
+
+def test_a_launch_goes_to_the_tensors_device_and_its_current_stream(monkeypatch, tmp_path):
+    gpus = TwoGpus()
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(triton.runtime.driver, "_active", gpus)
+    monkeypatch.setattr("nonlin._backends.gpu.compiler._loaded", {})
+    monkeypatch.setattr(torch.cuda, "current_device", gpus.get_current_device)
+    monkeypatch.setattr(torch.cuda, "device", gpus.device)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 700 + index, raising=False)
+
+    def call(index, length, *values):
+        plan = Plan(op_of(nonlin.leaky_relu), [dense(FLOAT32, (length,), [0]), NUMBER])
+        frontend._Device(torch.device("cuda", index)).run(plan, values)
+        assert gpus.current == 0
+        return gpus.launches[-1]
+
+    both = {0: 16, 2: 16}
+    assert call(1, 3000, 64, 0.5, 128) == (1, 90, "function on 1", 701, (3, 1, 1), (64, 0.5, 128, 3000), both)
+    assert call(1, 8, 64, 0.25, 2**40) == (1, 90, "function on 1", 701, (1, 1, 1), (64, 0.25, 2**40, 8), both)
+    assert gpus.loads == [1]
+    assert call(0, 8, 68, 0.5, 128) == (0, 80, "function on 0", 700, (1, 1, 1), (68, 0.5, 128, 8), {2: 16})
+
+
+def test_an_empty_tensor_launches_nothing(gpu, monkeypatch):
+    monkeypatch.setattr(Launch, "run", None)
+    x, weight = gpu.put(np.empty((0, 3), np.float32)), gpu.put(np.ones(3, np.float32))
+    assert nonlin.silu(x).shape == (0, 3)
+    assert same_bits(gpu.get(nonlin.prelu.grad(x, x, weight, wrt="weight")), np.zeros(3, np.float32))
+
+
+def test_tensors_on_two_devices_never_reach_a_kernel():
+    with pytest.raises(ValueError, match="one device, got cpu, meta"):
+        frontend.run(op_of(nonlin.leaky_relu), [torch.ones(3), torch.ones(3, device="meta")])
+
+
+def test_an_out_that_overlaps_is_refused(gpu):
+    x = gpu.put(np.arange(9, dtype=np.float32))
+    with pytest.raises(ValueError, match="overlaps x"):
+        nonlin.silu(x[1:], out=x[:-1])
+    assert (gpu.get(x) == np.arange(9)).all()
+
+
+def test_without_triton_there_is_one_warning_and_the_portable_backend(gpu, monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    monkeypatch.setattr(frontend, "run", None)
+    frontend._has_triton.cache_clear()
+    x = np.linspace(-4, 4, 9, dtype=np.float32)
+    try:
+        with pytest.warns(UserWarning, match=r"nonlin\[triton\]") as caught:
+            results = [gpu.get(f(gpu.put(x))) for f in (nonlin.silu, nonlin.gelu)]
+    finally:
+        frontend._has_triton.cache_clear()
+    assert len(caught) == 1
+    np.testing.assert_allclose(results, [nonlin.silu(x), nonlin.gelu(x)], rtol=1e-5)
+
+
+_UNDER_THE_VARIABLE = """
+import torch, nonlin
+from nonlin._backends.gpu import listing
+from nonlin._frontends.torch import execute
+from nonlin._kernels.dtypes import BFLOAT16
+
+x, alpha = torch.linspace(-9, 9, 96).view(4, 24).bfloat16(), torch.linspace(0.5, 2, 24)
+expected = nonlin.snake.grad(x, x, alpha, wrt=("x", "alpha"))
+execute.FORCE_GPU_BACKEND = True
+assert all(map(torch.equal, nonlin.snake.grad(x, x, alpha, wrt=("x", "alpha")), expected))
+op = nonlin.silu._formula.variant(nonlin.silu._formula.usual_selectors()).op
+assert "div.rn.f32" in listing.assembly(op, BFLOAT16, "sm_90")
+"""
+
+
+def test_under_triton_interpret(tmp_path):
+    """The variable changes what Triton's own functions are when it is imported, so it gets a process to itself."""
+    variables = {"TRITON_INTERPRET": "1", "TRITON_CACHE_DIR": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, "-c", _UNDER_THE_VARIABLE], env=os.environ | variables, check=True, timeout=300)
+
+
+def training_step(x, alpha):
+    y = nonlin.leaky_relu(nonlin.scaled_softplus(x, alpha) - 1, 0.2)
+    return y, *torch.autograd.grad(y, (x, alpha), y)
+
+
+def leaves():
+    generator = torch.Generator().manual_seed(0)
+    values = torch.randn(600, 256, generator=generator), torch.rand(256, generator=generator) + 0.5
+    return [each.cuda().requires_grad_() for each in values]
+
+
+@on_a_gpu
+def test_no_call_waits_for_the_device():
+    x, alpha = leaves()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        first, second = training_step(x, alpha), training_step(x, alpha)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert all(map(torch.equal, first, second))
+
+
+@on_a_gpu
+def test_a_cuda_graph_captures_a_training_step():
+    """A capture fails if anything is launched on another stream than the current one."""
+    training_step(*leaves())
+    graph, (x, alpha) = torch.cuda.CUDAGraph(), leaves()
+    with torch.cuda.graph(graph):
+        captured = training_step(x, alpha)
+    x.detach().mul_(-2)
+    graph.replay()
+    fresh = [each.detach().clone().requires_grad_() for each in (x, alpha)]
+    assert all(map(torch.equal, captured, training_step(*fresh)))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_tensor_on_another_device_than_the_current_one():
+    x = torch.linspace(-9, 9, 5000)
+    y = nonlin.silu(x.to("cuda:1"))
+    assert y.device.index == 1 and torch.cuda.current_device() == 0
+    assert torch.equal(y.cpu(), nonlin.silu(x))
