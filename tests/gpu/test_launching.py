@@ -31,9 +31,7 @@ class TwoGpus:
 
     def __init__(self):
         self.current, self.loads, self.launches = 0, [], []
-        self.utils = SimpleNamespace(
-            load_binary=self.load, get_device_properties=lambda _: {"max_shared_mem": 49152}, unload_module=None
-        )
+        self.utils = SimpleNamespace(load_binary=self.load)
 
     def get_current_device(self):
         return self.current
@@ -43,7 +41,7 @@ class TwoGpus:
 
     def load(self, name, binary, shared, device):
         self.loads.append(device)
-        return None, f"function on {device}", 32, 0, 1024
+        return "module", f"function on {device}", 32, 0, 1024
 
     def launcher_cls(self, source, metadata):
         def launch(x, y, z, stream, function, *rest):
@@ -60,15 +58,22 @@ class TwoGpus:
         self.current = before
 
 
-def test_a_launch_goes_to_the_tensors_device_and_its_current_stream(monkeypatch, tmp_path):
-    gpus = TwoGpus()
+@pytest.fixture
+def gpus(monkeypatch, tmp_path):
+    gpus, loaded = TwoGpus(), {}
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(triton.runtime.driver, "_active", gpus)
-    monkeypatch.setattr("nonlin._backends.gpu.compiler._loaded", {})
+    monkeypatch.setattr("nonlin._backends.gpu.compiler._loaded", loaded)
+    monkeypatch.setattr("triton.compiler.compiler.max_shared_mem", lambda device: 49152)
     monkeypatch.setattr(torch.cuda, "current_device", gpus.get_current_device)
     monkeypatch.setattr(torch.cuda, "device", gpus.device)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 700 + index, raising=False)
+    yield gpus
+    for kernel in loaded.values():
+        kernel.module = None  # or Triton would hand it to the real driver to unload
 
+
+def test_a_launch_goes_to_the_tensors_device_and_its_current_stream(gpus):
     def call(index, length, *values):
         plan = Plan(op_of(nonlin.leaky_relu), [dense(FLOAT32, (length,), [0]), NUMBER])
         frontend._Device(torch.device("cuda", index)).run(plan, values)

@@ -36,11 +36,8 @@ def data_for(case, dtype):
     return (other[::-1].copy(), x, other) if case.name in GATED else (other, x)
 
 
-# Each case in float32 and in one other type, which share all their code but for constants and conversions.
-SAMPLE = [(case, DTYPES[j]) for k, case in enumerate(CASES) for j in (2, (0, 1, 3)[k % 3])]
-
-
-@pytest.mark.parametrize(("case", "dtype"), SAMPLE, ids=str)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("case", CASES, ids=str)
 def test_value_and_gradient(gpu, case, dtype):
     g, *data = data_for(case, dtype)
     assert_same(gpu, case.function, *data, **case.parameters)
@@ -108,6 +105,18 @@ def test_a_mask_has_a_bit_an_element(gpu, dtype, length):
     assert sum(each.nbytes for each in saved) == (length + 7) // 8
     y.backward(gpu.put(x))
     assert same_bits(gpu.get(leaf.grad), nonlin.leaky_relu.grad(x, x, 0.2))
+
+
+def test_autograd_differentiates_a_backward_pass(gpu):
+    import torch
+
+    x = np.random.default_rng(0).normal(size=(6, 8))
+    alpha = np.linspace(0.5, 2, 8)
+    leaves = [gpu.put(each).requires_grad_() for each in (x, alpha)]
+    (slope,) = torch.autograd.grad(nonlin.snake(*leaves).sum(), leaves[0], create_graph=True)
+    along_x, along_alpha = map(gpu.get, torch.autograd.grad(slope.sum(), leaves))
+    assert same_bits(along_x, nonlin.snake.derivative(x, alpha, order=2))
+    np.testing.assert_allclose(along_alpha, (2 * x * np.cos(2 * alpha * x)).sum(0), rtol=1e-12)
 
 
 def test_under_torch_compile(gpu, monkeypatch):

@@ -1,6 +1,7 @@
 """A kernel's machine code, compiled ahead of time for a GPU that need not be present."""
 
 import importlib
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,12 @@ from nonlin._kernels.op import Op
 TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
 
 _SIDE = 4096
+# Debug sections, line marks and their labels. They refer to generated source, and are most of the text.
+_DEBUG = re.compile(
+    r"^\s*\.section\s+\.debug_.*\n(?:(?!\s*\.(?:section|text|amdgpu_metadata)\b).*\n)*"
+    r"|^[ \t]*(?:\.loc\s|\.file\s|\.cfi_|\$L__tmp|\.Ltmp|// (?:begin|end) inline asm).*\n",
+    re.MULTILINE,
+)
 
 
 def compile_for(launch: Launch, target: str, misaligned: Sequence[int] = ()) -> Any:
@@ -46,18 +53,4 @@ def typical_launch(op: Op, dtype: DType, numbers: Sequence[int] | None = None) -
 def assembly(op: Op, dtype: DType, target: str, numbers: Sequence[int] | None = None) -> str:
     """The PTX or AMDGCN of `typical_launch`. A gradient op has no parameters, so pass its activation's as `numbers`."""
     code = compile_for(typical_launch(op, dtype, numbers), target).asm
-    return _without_debug_information(code["ptx" if "ptx" in code else "amdgcn"])
-
-
-def _without_debug_information(text: str) -> str:
-    """It refers to generated source, and is most of the text."""
-    kept, skipping = [], False
-    for line in text.splitlines():
-        words = line.split()
-        if words and words[0] in (".section", ".text", ".amdgpu_metadata"):
-            skipping = ".debug" in line
-        if not skipping and not (
-            words and words[0].startswith((".loc", ".file", "$L__tmp", ".Ltmp")) and words[0] != ".local"
-        ):
-            kept.append(line)
-    return "\n".join(kept) + "\n"
+    return _DEBUG.sub("", code["ptx" if "ptx" in code else "amdgcn"])
