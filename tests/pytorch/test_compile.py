@@ -42,7 +42,8 @@ def test_inductor_gives_the_bits_of_an_eager_call():
         h = nonlin.leaky_relu(nonlin.snake(x.t(), p[:, None]), 0.2, inplace=True)
         return nonlin.hardtanh(nonlin.glu(serf(h, beta=2), 0), -float("inf"), 0.4)
 
-    compiled = torch.compile(f, fullgraph=True, dynamic=True)
+    # Inductor would otherwise spend seconds on finding out what the C++ compiler can vectorize.
+    compiled = torch.compile(f, fullgraph=True, dynamic=True, options={"cpp.vec_isa_ok": True})
     for rows in (4, 37):
         ours, eager = (value_and_gradients(each, *inputs(rows, torch.float32)) for each in (compiled, f))
         assert_close(ours, eager, rtol=0, atol=0, check_stride=True)
@@ -69,6 +70,7 @@ print(torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"])
 def test_a_first_call_compiles_and_the_disk_cache_tells_formulas_of_one_name_apart(tmp_path):
     environment = os.environ | {
         "TORCHINDUCTOR_CACHE_DIR": str(tmp_path),
+        "TORCHINDUCTOR_VEC_ISA_OK": "1",
         "PYTHONPATH": str(Path(nonlin.__file__).parents[1]),
     }
 

@@ -59,7 +59,8 @@ def run(op: Op, args: Sequence[Any], run_locally: Callable[[Op, Sequence[Any]], 
             return arg.redistribute(mesh, placements).to_local()
         if isinstance(arg, Tensor) and (arg.ndim or isinstance(arg, DTensor)):
             raise TypeError(
-                f"{op.name}: {name} must be a DTensor on the mesh of the others, or 0-d, got {type(arg).__name__} of shape {tuple(arg.shape)}"
+                f"{op.name}: {name} must be a DTensor on the mesh of the others, or 0-d, "
+                f"got {type(arg).__name__} of shape {tuple(arg.shape)}"
             )
         return arg
 

@@ -36,7 +36,7 @@ def execute(op: Op, args: Sequence[Any], out: Sequence[Tensor] = ()) -> Sequence
         if all(is_plain(each) for each in (*args, *out) if isinstance(each, Tensor)):
             return _on_plain_tensors(op, args, out)
     if out:
-        return copied(op, args, execute(op, args), out)
+        return copied(op, args, execute(op, spared(args, out) if intercepted else args), out)
     if any(map(is_distributed, args)):
         return list(importlib.import_module("nonlin._frontends.torch.distributed").run(op, args, execute))
     if is_exporting():
@@ -44,6 +44,11 @@ def execute(op: Op, args: Sequence[Any], out: Sequence[Tensor] = ()) -> Sequence
     if all(type(arg) in _DISPATCHED_TYPES for arg in args if isinstance(arg, Tensor)):
         return dispatcher.call(op, args)
     return portable.run(op, args)
+
+
+def spared(args: Sequence[Any], out: Sequence[Tensor]) -> list[Any]:
+    """With copies of the arguments that are about to be overwritten, for whatever records the op and keeps them."""
+    return [arg.clone() if any(arg is each for each in out) else arg for arg in args]
 
 
 def copied(op: Op, args: Sequence[Any], results: Sequence[Tensor], out: Sequence[Tensor]) -> list[Tensor]:

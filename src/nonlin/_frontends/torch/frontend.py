@@ -10,7 +10,7 @@ import torch
 from nonlin._frontends.base import Frontend
 from nonlin._frontends.torch import autograd, batching, checks, eager, keeping, nested
 from nonlin._frontends.torch.context import is_exporting, is_plain
-from nonlin._frontends.torch.execute import copied, execute
+from nonlin._frontends.torch.execute import copied, execute, spared
 from nonlin._frontends.torch.library import element_type, shape_of
 from nonlin._kernels.op import Op
 from nonlin._kernels.saving import Scheme
@@ -35,9 +35,7 @@ def _is_nested(args: Sequence[Any]) -> bool:
 def _write(op: Op, args: Sequence[Any], out: Sequence[Tensor]) -> Sequence[Tensor]:
     checks.writable(op, out)
     if _is_transformed(args):
-        # What is recorded beneath a transform keeps its inputs, so it gets copies of those about to be overwritten.
-        kept = [arg.clone() if any(arg is each for each in out) else arg for arg in args]
-        return copied(op, args, autograd.apply(op, kept), out)
+        return copied(op, args, autograd.apply(op, spared(args, out)), out)
     execute(op, args, out)
     torch.autograd.graph.increment_version(out)
     return out
@@ -51,11 +49,10 @@ def _record(op: Op, args: Sequence[Any], scheme: Scheme, inplace: bool) -> Tenso
     checks.writable(op, [x])
     checks.rebasable(op, x)
     others = [arg.clone() if _starts_at(arg, x) else arg for arg in args[1:]]
-    source = x.clone() if scheme.save == "input" else x
     if not is_plain(x):  # a compiler or a subclass has to see the write
-        return copied(op, args, [_record(op, [source, *others], scheme, False)], [x])[0]
+        return copied(op, args, [_record(op, [x.clone(), *others], scheme, False)], [x])[0]
     args = [x, *others]
-    stand_ins = {0: source} if scheme.save == "input" else keeping.stand_ins(scheme, args)
+    stand_ins = {0: x.clone()} if scheme.save == "input" else keeping.stand_ins(scheme, args)
     return autograd.record(scheme, args, stand_ins, partial(execute, scheme.forward, args, [x]), True)
 
 

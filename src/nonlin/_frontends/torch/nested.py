@@ -23,7 +23,8 @@ def mapped(op: Op, args: Sequence[Any], run: Callable[[Sequence[Any]], Sequence[
             fits = arg.shape[: ragged + 1] == x.shape[: ragged + 1] if is_nested else getattr(arg, "ndim", 0) <= regular
             if not fits or -(axis or 0) > regular:
                 raise ValueError(
-                    f"{op.name}: {name} must be ragged as {op.names[0]} is, and neither split nor broadcast along that axis, got shape {tuple(arg.shape)}"
+                    f"{op.name}: {name} must be ragged as {op.names[0]} is, and neither split nor broadcast along "
+                    f"that axis, got shape {tuple(arg.shape)}"
                 )
         results = run([arg.values() if is_nested else arg for arg, is_nested in zip(args, nested, strict=True)])
         bounds = {"min_seqlen": x._maybe_min_seqlen, "max_seqlen": x._maybe_max_seqlen}
