@@ -17,5 +17,6 @@ def snake(x: Expr, alpha: Expr, beta: Expr | None = None) -> Expr:
         return x + m.sin_squared(u) / beta
     v = m.scale(alpha, x)
     series = x * (1 + v * (1 - v * v * (1 / 3)))  # exact to float64 for small u, where dividing by alpha is not
-    y = m.where(m.abs(v) < 2**-14, series, x + m.sin_squared(u) / alpha)
+    wave = m.surrogate(m.fma(m.sin_squared(u), 1 / alpha, x), x + m.sin_squared(u) / alpha)
+    y = m.where(m.abs(v) < 2**-14, series, wave)
     return m.with_derivative(y, {x: 1 + m.sin(2 * u)})

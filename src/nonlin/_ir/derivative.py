@@ -9,7 +9,7 @@ from functools import reduce
 
 from nonlin._ir import primitives as p
 from nonlin._ir.expr import FALSE, ONE, TRUE, ZERO, Expr, Real, apply, real, select
-from nonlin._ir.walk import INPUTS, topological, transform
+from nonlin._ir.walk import INPUTS, inputs_of, topological, transform
 
 
 def _split(expr: Expr, depth: int = 16) -> tuple[Expr, Expr]:
@@ -166,6 +166,13 @@ def derivative(root: Expr, wrt: Expr) -> Expr:
         return _RULES[expr.op](expr, *expr.args, *tangents)
 
     return transform([root], tangent, _differentiated_arguments)[0]
+
+
+def declare(value: Expr, slopes: Sequence[tuple[Expr, Expr]]) -> Expr:
+    """`value` with the given (u, slope along u), and with its own derivative along each input that no u involves."""
+    covered = set(inputs_of(u for u, _ in slopes))
+    rest = [(each, derivative(value, each)) for each in inputs_of([value]) if each not in covered]
+    return p.declared(p.stop(value), *slopes, *rest)
 
 
 def flattened_by(slope: Expr, parameters: Sequence[Expr]) -> Expr:

@@ -1,0 +1,54 @@
+"""Time several functions in turns, so that a noisy machine treats them alike."""
+
+from collections.abc import Callable, Mapping
+from statistics import median
+from time import perf_counter
+
+Timed = Callable[[], object]
+Clock = Callable[[Timed, int], float]
+
+_SETTLE = 0.008  # seconds of untimed calls, in which the threads of the contender before stop spinning
+_TURN = 0.012
+_SAMPLE = 0.0002  # calls shorter than this are timed in batches
+
+
+def host_clock(f: Timed, calls: int) -> float:
+    start = perf_counter()
+    for _ in range(calls):
+        f()
+    return (perf_counter() - start) / calls
+
+
+def device_clock(f: Timed, calls: int) -> float:
+    """Events on PyTorch's current stream. An untimed call keeps the device busy while the first is being launched."""
+    import torch
+
+    calls = max(calls, 10)
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    f()
+    start.record()
+    for _ in range(calls):
+        f()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) / 1e3 / calls
+
+
+def _turn(f: Timed, clock: Clock) -> float:
+    deadline = perf_counter() + _SETTLE
+    estimate = clock(f, 1)
+    if estimate > 4 * _TURN:  # too long for other threads to matter
+        return estimate
+    while perf_counter() < deadline:
+        estimate = clock(f, 1)
+    calls, deadline = max(int(_SAMPLE / estimate), 1), perf_counter() + _TURN
+    samples = [clock(f, calls)]
+    while perf_counter() < deadline:
+        samples.append(clock(f, calls))
+    return median(samples)
+
+
+def interleaved(functions: Mapping[str, Timed], rounds: int, clock: Clock = host_clock) -> dict[str, float]:
+    """Seconds a call: the median over `rounds` turns of each turn's median."""
+    turns = [{name: _turn(f, clock) for name, f in functions.items()} for _ in range(rounds)]
+    return {name: median(turn[name] for turn in turns) for name in functions}
