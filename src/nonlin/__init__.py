@@ -1,5 +1,8 @@
 """Neural-network activations and their gradients, compiled from one formula to fused kernels."""
 
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
 from nonlin import math
 from nonlin._activations import (
     celu,
@@ -43,6 +46,10 @@ from nonlin._backends.cpu.threads import get_num_threads, set_num_threads
 from nonlin._catalog import catalog
 from nonlin._definition import Activation, activation
 
+if _TYPE_CHECKING:
+    from nonlin._checking.check import check
+    from nonlin._checking.jacobian import gradient_error
+
 __version__ = "0.1.0"
 
 __all__ = [
@@ -50,11 +57,13 @@ __all__ = [
     "activation",
     "catalog",
     "celu",
+    "check",
     "elu",
     "geglu",
     "gelu",
     "get_num_threads",
     "glu",
+    "gradient_error",
     "hardshrink",
     "hardsigmoid",
     "hardswish",
@@ -89,3 +98,15 @@ __all__ = [
     "threshold",
     "xielu",
 ]
+
+_ON_FIRST_USE = {"check": "nonlin._checking.check", "gradient_error": "nonlin._checking.jacobian"}
+
+if not _TYPE_CHECKING:  # a type checker would take any misspelt name for one of these
+
+    def __getattr__(name: str) -> object:
+        if name not in _ON_FIRST_USE:
+            raise AttributeError(f"module 'nonlin' has no attribute {name!r}")
+        return getattr(_import_module(_ON_FIRST_USE[name]), name)
+
+    def __dir__() -> list[str]:
+        return [*globals(), *_ON_FIRST_USE]

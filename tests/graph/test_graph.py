@@ -8,7 +8,7 @@ import nonlin
 from nonlin import graph
 from nonlin import math as m
 from nonlin._backends.cpu import jit
-from nonlin.graph import _rules
+from nonlin.graph import _fusion, _rules
 
 RNG = np.random.default_rng(0)
 X, ROW = RNG.normal(size=(4, 3)), RNG.uniform(0.5, 2, 3)
@@ -38,7 +38,7 @@ def test_arithmetic_is_numpys():
         lambda x, w: -(abs(x) ** w) + 2**x + x**3,
         lambda x, w: x % w + x // w + 5 % w,
         lambda x, w: ROW * x + np.float32(2) * x - [1, 2, 3],
-        lambda x, w: ((x > 0) & (w <= 1.5) | ~(x >= -1) | (2 * ROW < x)) * w,
+        lambda x, w: ((x > 0) & (w <= 1.5) | ~(x >= -1) | (ROW.copy() < x)) * w,
         lambda x, w: (x == X[0, 0]) * 1.0 + (x != w),
     ]
     for got, formula in zip(run([each(x, w) for each in formulas], x=X, w=ROW), formulas, strict=True):
@@ -140,15 +140,17 @@ def test_the_plan_lasts_until_a_shape_changes_and_kernels_outlast_it(monkeypatch
     close(run(nonlin.swish(w, 2.5) * 3, w=X), 3 * X / (1 + np.exp(-2.5 * X)))
 
 
-def test_a_graph_may_be_deeper_and_wider_than_a_kernel():
-    y, terms = x, [graph.constant(np.full(3, float(k))) for k in range(150)]
+def test_a_graph_may_be_deeper_and_wider_than_a_kernel(monkeypatch):
+    monkeypatch.setattr(_fusion, "MAX_OPERATIONS", 50)
+    monkeypatch.setattr(_fusion, "_MAX_OPERANDS", 9)
+    y, terms = x, [graph.constant(np.full(3, float(k))) for k in range(30)]
     for _ in range(1200):
         y = y + w
     executor = graph.Executor([y, sum(terms)])
     deep, wide = executor.run({x: ROW, w: np.ones(3)})
     close(deep, ROW + 1200)
-    close(wide, np.full(3, 149 * 75.0))
-    assert len(executor.plan) <= 5
+    close(wide, np.full(3, 29 * 15.0))
+    assert 24 <= len(executor.plan) <= 30
 
 
 def test_dtypes():

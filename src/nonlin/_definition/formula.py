@@ -160,7 +160,8 @@ class Formula:
         except (TypeError, ValueError, AttributeError, RecursionError) as error:
             if (explanation := _explained(error)) is None:
                 raise
-            raise FormulaError(f"{self.name}: {explanation}").with_traceback(error.__traceback__) from None
+            prefix = "" if f"{self.name}: " in explanation else f"{self.name}: "
+            raise FormulaError(prefix + explanation).with_traceback(error.__traceback__) from None
         return result, requirements
 
     def _trace(self, selectors: Sequence[Any]) -> Variant:

@@ -1,0 +1,89 @@
+"""An activation at chosen parameters, as a function of real numbers."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nonlin._definition import Activation, activation
+from nonlin._definition.formula import MISSING, RUNTIME
+from nonlin._frontends.numpy import FRONTEND
+from nonlin._ir.derivative import derivative
+from nonlin._ir.expr import Expr, variable
+from nonlin._ir.walk import substitute, values_only
+from nonlin._kernels.op import Op
+
+
+class Quantity(NamedTuple):
+    """The value, or the derivative of `parent` along an input."""
+
+    name: str
+    expr: Expr
+    order: int = 0
+    parent: Expr | None = None
+    along: Expr | None = None
+
+
+def label(leaf: Expr) -> str:
+    return str(leaf.attr).partition("[")[0]
+
+
+class Subject:
+    """One data input is varied at a time, with the others at 1. So is a parameter that has no default or example.
+
+    The halves of a packed input count as two, x1 and x2, and a random slope stands at the middle of its range.
+    """
+
+    def __init__(self, f: Any, parameters: Mapping[str, Any], order: int = 1) -> None:
+        formula = (f if isinstance(f, Activation) else activation(f))._formula
+        selectors = formula.usual_selectors(parameters)
+        given = dict(zip(formula.names, formula.bind((), {**formula.examples, **parameters}), strict=True))
+        op, data, draws = formula.variant(selectors)[:3]
+        self.name = formula.name
+
+        inputs = op.inputs[: len(op.inputs) - len(draws)]
+        means = {leaf: (low + high) / 2 for leaf, (low, high) in zip(op.inputs[len(inputs) :], draws, strict=True)}
+        halves = [] if op.axes[0] is None else op.pieces(0)
+        unpacked = {half: variable(f"{op.names[0]}{k + 1}") for k, half in enumerate(halves)}
+        (self.result,) = substitute(op.outputs, means | unpacked)
+        self.data = [*unpacked.values(), *inputs[bool(halves) : len(data)]]
+        self.point = dict.fromkeys(self.data, 1.0)
+        for leaf in inputs[bool(halves) :]:
+            value = 1.0 if given[label(leaf)] is MISSING or given[label(leaf)] is None else given[label(leaf)]
+            if not isinstance(value, Real):
+                raise TypeError(f"{self.name}: is checked at a number for {label(leaf)}, got {type(value).__name__}")
+            self.point[leaf] = float(value)
+        self.parameters = {leaf: self.point[leaf] for leaf in inputs[len(data) :]}
+        chosen = {name: each for name, each in zip(formula.names, selectors, strict=True) if each is not RUNTIME}
+        chosen.pop("inplace", None)
+        self.settings = {label(leaf): value for leaf, value in self.parameters.items()} | chosen
+
+        self.quantities = [Quantity("value", self.result)]
+        for leaf in self.point:
+            slope = derivative(self.result, leaf)
+            self.quantities.append(Quantity(f"d/d{label(leaf)}", slope, 1, self.result, leaf))
+            if leaf not in self.parameters and order > 1:
+                self.quantities.append(Quantity(f"d²/d{label(leaf)}²", derivative(slope, leaf), 2, slope, leaf))
+        self.quantities = [each for each in self.quantities if each.order <= order]
+        self.roots = values_only([each.expr for each in self.quantities])
+        self.requirements = op.requirements
+        like, axes = (None,) * len(self.roots), (None,) * len(self.point)
+        self._op = Op(self.name, tuple(self.point), tuple(self.roots), like, axes, requirements=op.requirements)
+
+    def rounded_point(self, dtype: np.dtype[Any]) -> dict[Expr, float]:
+        """The inputs as a kernel for `dtype` sees them."""
+        compute = np.float64 if dtype.itemsize == 8 else np.float32
+        with np.errstate(over="ignore"):
+            return {
+                leaf: float((dtype.type if leaf not in self.parameters else compute)(v))
+                for leaf, v in self.point.items()
+            }
+
+    def computed(self, varied: Expr, x: Any, point: Mapping[Expr, float]) -> Sequence[Any]:
+        """Each quantity from a kernel for x's dtype, widened to float64."""
+        args = [
+            x if leaf is varied else np.full(x.shape, value, x.dtype) if leaf not in self.parameters else value
+            for leaf, value in point.items()
+        ]
+        return [result.astype(np.float64) for result in FRONTEND.apply(self._op, args)]
