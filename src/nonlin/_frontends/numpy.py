@@ -1,6 +1,7 @@
 """NumPy arrays."""
 
 import ctypes
+import numbers
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -9,9 +10,9 @@ import numpy as np
 
 from nonlin._backends import portable
 from nonlin._backends.cpu.availability import can_compile
-from nonlin._backends.cpu.plan import Plan
+from nonlin._backends.cpu.plan import Plan, Team
 from nonlin._backends.cpu.threads import POOL
-from nonlin._frontends import requirements
+from nonlin._frontends import numpy_subclasses, requirements
 from nonlin._frontends.base import Frontend
 from nonlin._frontends.numpy_library import NUMPY, element_type, numpy_dtype
 from nonlin._frontends.plans import remember
@@ -25,8 +26,9 @@ _DATA_OFFSET = object.__basicsize__
 _word_at = ctypes.c_size_t.from_address
 
 
-def _address(value: Any) -> Any:
-    return _word_at(id(value) + _DATA_OFFSET).value if isinstance(value, np.ndarray) else value
+def _addresses(values: Sequence[Any]) -> list[Any]:
+    """Python numbers stand for themselves."""
+    return [_word_at(id(each) + _DATA_OFFSET).value if type(each) is np.ndarray else each for each in values]
 
 
 def _operand(value: Any, label: str) -> Operand:
@@ -63,28 +65,50 @@ def _is_swapped(value: Any) -> bool:
     return isinstance(value, np.ndarray) and not value.dtype.isnative
 
 
+def _stranger_in(value: Any) -> type | None:
+    """The type of something in a nested list that NumPy would convert at a loss, as of a gradient or a mask."""
+    if not isinstance(value, list | tuple):
+        plain = isinstance(value, numbers.Real | np.generic) or type(value) in (np.ndarray, np.memmap)
+        return None if plain else type(value)
+    if {float, int}.issuperset(map(type, value)):
+        return None
+    return next(filter(None, map(_stranger_in, value)), None)
+
+
+def as_array(value: Any, label: str) -> Any:
+    """A list or a Python number as a float64 array, and a NumPy scalar as an array of its own dtype."""
+    if stranger := _stranger_in(value):
+        raise TypeError(f"{label} must be an array or a list of real numbers, got a list that holds {stranger.__name__}")
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{label} must be a list with a regular shape: {error}") from None
+    if array.dtype.kind != "O":  # which holds integers beyond 64 bits, and fractions
+        element_type(array.dtype, label)
+    return array if isinstance(value, np.generic) else array.astype(np.float64, copy=False)
+
+
 class NumPyFrontend(Frontend):
     name = "NumPy arrays"
 
+    def __init__(self, team: Team) -> None:
+        self._team = team
+
     def adopt(self, value: Any, like: Any, label: str) -> Any:
-        try:
-            array = np.asarray(value)
-        except ValueError as error:
-            raise ValueError(f"{label} must be a list with a regular shape: {error}") from None
-        if isinstance(value, np.generic):
-            return array
-        if array.dtype.kind == "O" and all(isinstance(each, int | float) for each in array.flat):
-            return array.astype(np.float64)  # integers beyond 64 bits
-        return array.astype(np.float64, copy=False) if element_type(array.dtype, label).kind != "float" else array
+        return as_array(value, label)
 
     def apply(self, op: Op, args: Sequence[Any], out: Sequence[Any] = ()) -> Sequence[Any]:
+        given = args
         if out:
             _check_writable(op, out)
-        key = tuple([(a.dtype, a.shape, a.strides) if isinstance(a, np.ndarray) else None for a in (*args, *out)])
+            given = (*args, *out)
+        key = tuple([(a.dtype, a.shape, a.strides) if type(a) is np.ndarray else type(a) for a in given])
         found = op.plans.get(key)
         if found is None:
+            if any(map(numpy_subclasses.is_subclassed, given)):
+                return numpy_subclasses.apply(self, op, args, out)
             operands, targets = _layouts(op, args, out)
-            if any(map(_is_swapped, (*args, *out))) or not can_compile():
+            if any(map(_is_swapped, given)) or not can_compile():
                 return self._apply_indirectly(op, args, out)
             plan = Plan(op, operands, targets)
             found = remember(op, key, (plan, [*map(_allocator, plan.results)]))
@@ -92,10 +116,10 @@ class NumPyFrontend(Frontend):
         if op.requirements:
             requirements.check(op, args, plan.results[0].dtype is dtypes.FLOAT64, NUMPY)
         results = out or [allocate() for allocate in allocators]
-        values = [*map(_address, args), *map(_address, results)]
+        values = _addresses((*args, *results))
         if out:
             plan.aliasing.check(values)
-        plan.run(values, POOL)
+        plan.run(values, self._team)
         return results
 
     def _apply_indirectly(self, op: Op, args: Sequence[Any], out: Sequence[Any]) -> Sequence[Any]:
@@ -103,10 +127,11 @@ class NumPyFrontend(Frontend):
         operands, targets = _layouts(op, args, out)
         layouts = results_of(op, operands)
         check_out(op, targets, layouts)
-        Aliasing(op, operands + targets).check([*map(_address, (*args, *out))])
+        Aliasing(op, operands + targets).check(_addresses((*args, *out)))
         native = [arg.astype(arg.dtype.newbyteorder("=")) if _is_swapped(arg) else arg for arg in args]
         if can_compile():
-            results = self.apply(op, native)
+            reusable = _is_swapped(args[0]) and layouts == [_operand(native[0], op.name)]
+            results = self.apply(op, native, native[:1] if reusable else ())
         else:
             requirements.check(op, native, layouts[0].dtype is dtypes.FLOAT64, NUMPY)
             with np.errstate(all="ignore"):
@@ -122,4 +147,4 @@ class NumPyFrontend(Frontend):
         return np.random.uniform(low, high, x.shape)
 
 
-FRONTEND = NumPyFrontend()
+FRONTEND = NumPyFrontend(POOL)

@@ -2,9 +2,14 @@
 
 import importlib
 import sys
-from typing import NamedTuple
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from nonlin._frontends.base import Frontend
+from nonlin._kernels.op import Op
 
 
 class Entry(NamedTuple):
@@ -16,21 +21,59 @@ class Entry(NamedTuple):
 # When a call mixes types, the first entry that matches any of them gets the call, and adopts or refuses the rest.
 ENTRIES = [
     Entry("nonlin.graph", ("Node",), "nonlin.graph._frontend"),
+    Entry("xarray", ("DataArray", "Dataset", "Variable"), "nonlin._frontends.xarray"),
+    Entry("pandas", ("DataFrame", "Series"), "nonlin._frontends.pandas"),
+    Entry("keras", ("Variable",), "nonlin._frontends.keras"),
     Entry("torch", ("Tensor",), "nonlin._frontends.torch"),
+    Entry("jax", ("Array", "core.Tracer"), "nonlin._frontends.jax"),
+    Entry("tensorflow", ("Tensor", "Variable"), "nonlin._frontends.tensorflow"),
+    Entry("dask.array", ("Array",), "nonlin._frontends.dask"),
     Entry("numpy", ("ndarray",), "nonlin._frontends.numpy"),
 ]
-SUPPORTED = "a NumPy array, a PyTorch tensor, a list or a number"
+SUPPORTED = (
+    "a NumPy array, a PyTorch tensor, a JAX array, a TensorFlow tensor, a Keras variable, a Dask array, "
+    "an xarray DataArray or Dataset, a pandas Series or DataFrame, a list or a number"
+)
+
+
+def _gives_arithmetic_a_meaning(kind: type) -> bool:
+    """Whether this is a NumPy subclass, such as one with units, that takes over what functions of it do."""
+    return issubclass(kind, np.ndarray) and kind.__array_ufunc__ is not np.ndarray.__array_ufunc__
 
 
 def rank_of(kind: type) -> int | None:
     """The position of the entry for an array type."""
     for rank, entry in enumerate(ENTRIES):
-        module = sys.modules.get(entry.library)
-        if any(issubclass(kind, getattr(module, name, ())) for name in entry.types):
-            return rank
+        module: Any = sys.modules.get(entry.library)
+        for name in entry.types:
+            if issubclass(kind, reduce(lambda owner, part: getattr(owner, part, ()), name.split("."), module)):
+                return None if _gives_arithmetic_a_meaning(kind) else rank
     return None
 
 
 def frontend_at(rank: int) -> Frontend:
     frontend: Frontend = importlib.import_module(ENTRIES[rank].frontend).FRONTEND
     return frontend
+
+
+def _rank(value: Any, label: str) -> int:
+    rank = rank_of(np.ndarray if isinstance(value, int | float | np.generic) else type(value))
+    if rank is None:
+        raise TypeError(f"{label} must be or hold {SUPPORTED}, got {type(value).__name__}")
+    return rank
+
+
+def frontend_of(array: Any, label: str) -> Frontend:
+    return frontend_at(_rank(array, label))
+
+
+def resolve(op: Op, args: Sequence[Any]) -> tuple[Frontend, list[Any]]:
+    """For arrays that another front end has unwrapped: their own front end, and the arguments as it takes them."""
+    labels = [f"{op.name}: {name}" for name in op.names]
+    ranks = {k: _rank(arg, labels[k]) for k, arg in enumerate(args) if k == 0 or type(arg) not in (int, float)}
+    first = min(ranks, key=ranks.__getitem__)
+    frontend, ready = frontend_at(ranks[first]), list(args)
+    for k, rank in ranks.items():
+        if rank != ranks[first] or isinstance(args[k], int | float | np.generic):
+            ready[k] = frontend.adopt(args[k], args[first], labels[k])
+    return frontend, ready

@@ -1,8 +1,7 @@
 """Evaluate an op node by node."""
 
 import operator
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from nonlin._backends.portable.expand import expand
@@ -22,64 +21,104 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
 }  # fmt: skip
 
 
-def _precision(compute: DType, result: DType) -> precision.Precision:
-    if compute is dtypes.FLOAT64:
-        return precision.FLOAT64 if result is compute else precision.HIGH
-    return precision.FLOAT32
+class _Steps:
+    """Expressions, expanded for a compute type and put in order."""
 
+    def __init__(self, roots: Sequence[Expr], compute: DType, result: DType, lacks: frozenset[str]) -> None:
+        self._compute, self._result = compute, result
+        real = compute.kind == "float"
+        wide = precision.FLOAT64 if result is compute else precision.HIGH
+        accuracy = wide if compute is dtypes.FLOAT64 else precision.FLOAT32
+        self._roots = expand(roots, accuracy, lacks) if real else values_only(roots)
+        self._order = topological(self._roots, evaluated_arguments)
+        self._constants = {e: accuracy.round(e.attr) if real else e.attr for e in self._order if e.op == "const"}
+        self._last_reader = {arg: expr for expr in self._order for arg in evaluated_arguments(expr)}
+        self._last_reader |= {root: root for root in self._roots}
 
-def _expanded(roots: Sequence[Expr], compute: DType, result: DType) -> list[Expr]:
-    return expand(roots, _precision(compute, result)) if compute.kind == "float" else values_only(roots)
+    def run(self, inputs: Mapping[Expr, Any], library: Library) -> list[Any]:
+        values: dict[Expr, Any] = {}
+        for expr in self._order:
+            args = evaluated_arguments(expr)
+            values[expr] = inputs[expr] if expr.op in INPUTS else self._step(expr, [values[a] for a in args], library)
+            for arg in args:
+                if self._last_reader[arg] is expr:
+                    values.pop(arg, None)  # an eager library can then free it
+        return [values[root] for root in self._roots]
+
+    def _step(self, expr: Expr, args: Sequence[Any], library: Library) -> Any:
+        match expr.op:
+            case "const":
+                return library.cast(self._constants[expr], self._compute)
+            case "truth":
+                return library.cast(expr.attr, self._compute) != 0
+            case "stored":
+                return library.cast(library.cast(args[0], self._result), self._compute)
+            case "truncate":
+                return library.truncate(*args)
+            case "native":
+                return library.function(expr.attr)(*args)
+            case "select" | "abs":
+                return library.function("where" if expr.op == "select" else "abs")(*args)
+        return _OPERATORS[expr.op](*args)
 
 
 @derived
-def _expanded_outputs(op: Op, compute: DType, result: DType) -> list[Expr]:
-    return _expanded([part for output in op.outputs for part in parts(output)], compute, result)
+def _steps(op: Op, roots: tuple[Expr, ...], compute: DType, result: DType, lacks: frozenset[str]) -> _Steps:
+    return _Steps(roots, compute, result, lacks)
 
 
-def _interpret(
-    roots: Sequence[Expr], inputs: Mapping[Expr, Any], library: Library, compute: DType, result: DType
-) -> list[Any]:
-    order = topological(roots, evaluated_arguments)
-    uses = Counter([*roots, *(arg for expr in order for arg in evaluated_arguments(expr))])
-    values: dict[Expr, Any] = {}
-    for expr in order:
-        args = [values[arg] for arg in evaluated_arguments(expr)]
-        if expr.op in INPUTS:
-            values[expr] = inputs[expr]
-        elif expr.op in _OPERATORS:
-            values[expr] = _OPERATORS[expr.op](*args)
-        elif expr.op == "const":
-            rounded = _precision(compute, result).round(expr.attr) if compute.kind == "float" else expr.attr
-            values[expr] = library.cast(rounded, compute)
-        elif expr.op == "truth":
-            values[expr] = library.cast(expr.attr, compute) != 0
-        elif expr.op == "stored":
-            values[expr] = library.cast(library.cast(args[0], result), compute)
-        elif expr.op == "truncate":
-            values[expr] = library.truncate(*args)
-        else:
-            values[expr] = library.function({"select": "where", "native": expr.attr}.get(expr.op, expr.op))(*args)
-        for arg in evaluated_arguments(expr):
-            uses[arg] -= 1
-            if not uses[arg]:
-                del values[arg]  # an eager library can then free it
-    return [values[root] for root in roots]
-
-
-def evaluate_expressions(
-    roots: Sequence[Expr], inputs: Mapping[Expr, Any], library: Library, dtype: DType
-) -> list[Any]:
-    """The values of `roots` in `dtype`, float32 or float64, for inputs that are arrays or Python numbers."""
-    cast = {leaf: library.cast(value, dtype) for leaf, value in inputs.items()}
-    return _interpret(_expanded(roots, dtype, dtype), cast, library, dtype, dtype)
-
-
-def _bound(value: Any, dtype: DType) -> Any:
+def as_bound(value: float, dtype: DType) -> int:
     """A Python number as a bound for integer data: truncated, and limited to the data's range."""
     span = 1 << 8 * dtype.size
     least = -span // 2 if dtype.kind == "int" else 0
     return int(min(max(value, least), least + span - 1))
+
+
+class Evaluation:
+    """The three stages of one call. The first and the last are linear, so a library may differentiate them itself."""
+
+    def __init__(self, op: Op, args: Sequence[Any], library: Library) -> None:
+        self._op, self._args, self._library = op, args, library
+        self._shape, self._result = library.broadcast_shape(op, args), result_type(op, self._dtype_at(0))
+        self._compute = dtypes.compute_type(self._result, high=op.high)
+        self.roots = tuple(part for output in op.outputs for part in parts(output))
+
+    def _dtype_at(self, position: int) -> DType:
+        arg = self._args[position]
+        if isinstance(arg, int | float):
+            return dtypes.NUMBER
+        return arg.dtype if isinstance(arg, Operand) else self._library.dtype_of(arg)
+
+    def inputs(self, positions: Iterable[int]) -> dict[Expr, Any]:
+        """These arguments in the compute type, with a packed one as its halves."""
+        op, inputs = self._op, dict[Expr, Any]()
+        for position in positions:
+            value, axis = self._args[position], op.axes[position]
+            if isinstance(value, int | float) and self._compute.kind != "float":
+                value = as_bound(value, self._compute)
+            if not op.inputs[position].is_condition:
+                value = self._library.cast(value, self._compute)
+            pieces = [value] if axis is None else self._library.halves(value, axis)
+            inputs.update(zip(op.pieces(position), pieces, strict=True))
+        return inputs
+
+    def values(self, roots: tuple[Expr, ...], inputs: Mapping[Expr, Any]) -> list[Any]:
+        """Each has the shape to which the inputs that it reads broadcast."""
+        return _steps(self._op, roots, self._compute, self._result, self._library.lacks).run(inputs, self._library)
+
+    def results(self, values: Sequence[Any]) -> list[Any]:
+        """The values of `roots`, broadcast, packed, summed and rounded."""
+        op, library, remaining, results = self._op, self._library, iter(values), []
+        for index, (output, like) in enumerate(zip(op.outputs, op.like, strict=True)):
+            pieces = [library.broadcast(next(remaining), self._shape) for _ in parts(output)]
+            value, axis = pieces[0], op.output_axis(index)
+            if axis is not None:
+                value = library.join(pieces, axis if axis < 0 else axis - len(shape_of(self._args[0])))
+            if like is not None:
+                value = library.sum_like(value, self._args[like])
+            dtype = self._result if like is None else output_type(op, self._result, self._dtype_at(like))
+            results.append(value if output.is_condition else library.cast(value, dtype))
+        return results
 
 
 def evaluate(op: Op, args: Sequence[Any], library: Library) -> list[Any]:
@@ -87,31 +126,13 @@ def evaluate(op: Op, args: Sequence[Any], library: Library) -> list[Any]:
 
     A mask, as an argument or a result, is a boolean array of the broadcast shape.
     """
-    numbers = [isinstance(arg, int | float) for arg in args]
+    call = Evaluation(op, args, library)
+    return call.results(call.values(call.roots, call.inputs(sorted(op.used))))
 
-    def dtype_at(position: int) -> DType:
-        arg = args[position]
-        return dtypes.NUMBER if numbers[position] else arg.dtype if isinstance(arg, Operand) else library.dtype_of(arg)
 
-    shape, result = library.broadcast_shape(op, args), result_type(op, dtype_at(0))
-    compute = dtypes.compute_type(result, high=op.high)
-    inputs: dict[Expr, Any] = {}
-    for position in sorted(op.used):
-        value, axis = args[position], op.axes[position]
-        if numbers[position] and compute.kind != "float":
-            value = _bound(value, compute)
-        if not op.inputs[position].is_condition:
-            value = library.cast(value, compute)
-        inputs.update(zip(op.pieces(position), [value] if axis is None else library.halves(value, axis), strict=True))
-
-    values = iter(_interpret(_expanded_outputs(op, compute, result), inputs, library, compute, result))
-    results = []
-    for index, (output, like) in enumerate(zip(op.outputs, op.like, strict=True)):
-        pieces = [library.broadcast(next(values), shape) for _ in parts(output)]
-        axis, rank = op.output_axis(index), len(shape_of(args[0]))
-        value = pieces[0] if axis is None else library.join(pieces, axis % rank - rank)
-        if like is not None:
-            value = library.sum_like(value, args[like])
-        dtype = result if like is None else output_type(op, result, dtype_at(like))
-        results.append(value if output.is_condition else library.cast(value, dtype))
-    return results
+def evaluate_expressions(
+    roots: Sequence[Expr], inputs: Mapping[Expr, Any], library: Library, dtype: DType
+) -> list[Any]:
+    """The values of `roots` in `dtype`, float32 or float64, for inputs that are arrays or Python numbers."""
+    cast = {leaf: library.cast(value, dtype) for leaf, value in inputs.items()}
+    return _Steps(roots, dtype, dtype, library.lacks).run(cast, library)

@@ -16,6 +16,9 @@ def shape_of(arg: Any) -> tuple[Any, ...]:
 class Library(ABC):
     """Arithmetic, comparisons, &, | and ~ are the arrays' own operators. The defaults follow NumPy's names."""
 
+    # Any of expm1, log1p and tanh that is missing, inaccurate or slow. A polynomial then takes its place.
+    lacks: frozenset[str] = frozenset()
+
     def __init__(self, namespace: Any) -> None:
         self.xp = namespace
 

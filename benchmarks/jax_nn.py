@@ -1,0 +1,82 @@
+"""Time nonlin beside jax.nn under `jax.jit`, forward and forward with backward. A ratio above 1 favours nonlin.
+
+    python benchmarks/jax_nn.py [--size 1048576] [--dtype float32]
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import nonlin
+
+Function = Callable[[Any], Any]
+
+RENAMED = {
+    "hardsigmoid": "hard_sigmoid",
+    "hardswish": "hard_swish",
+    "hardtanh": "hard_tanh",
+    "logsigmoid": "log_sigmoid",
+    "softsign": "soft_sign",
+}
+
+
+def pairs() -> dict[str, tuple[Function, Function]]:
+    """Every function that both libraries have."""
+    peers = {name: getattr(jax.nn, RENAMED.get(name, name), None) for name in nonlin.catalog()}
+    found: dict[str, tuple[Function, Function]] = {k: (nonlin.catalog()[k], v) for k, v in peers.items() if v}
+    found["gelu"] = nonlin.gelu, partial(jax.nn.gelu, approximate=False)
+    found["gelu, tanh"] = partial(nonlin.gelu, approximate="tanh"), partial(jax.nn.gelu, approximate=True)
+    return dict(sorted(found.items()))
+
+
+def with_backward(f: Function) -> Callable[[Any, Any], Any]:
+    def step(x: Any, g: Any) -> Any:
+        y, pull_back = jax.vjp(f, x)
+        return y, pull_back(g)
+
+    return step
+
+
+def seconds(functions: Sequence[Callable[..., Any]], args: Sequence[Any], rounds: int) -> list[float]:
+    """The median time of each. They take turns, so that a change in the machine's load reaches both."""
+    compiled = [jax.jit(f) for f in functions]
+    times: list[list[float]] = [[] for _ in compiled]
+    for _ in range(rounds + 1):
+        for f, own in zip(compiled, times, strict=True):
+            start = time.perf_counter()
+            jax.block_until_ready(f(*args))
+            own.append(time.perf_counter() - start)
+    return [statistics.median(own[1:]) for own in times]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--size", type=int, default=1 << 20)
+    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--rounds", type=int, default=31)
+    parser.add_argument("--only", nargs="+", metavar="NAME")
+    options = parser.parse_args()
+    jax.config.update("jax_enable_x64", options.dtype == "float64")
+
+    x = 3 * jax.random.normal(jax.random.key(0), (max(options.size // 1024, 1), 1024), options.dtype)
+    print(f"{'':12} {'forward: nonlin, jax.nn (µs), ratio':>36} {'with backward':>28}")
+    ratios: list[list[float]] = [[], []]
+    for name, pair in pairs().items():
+        if options.only is None or name in options.only:
+            forward = seconds(pair, [x], options.rounds)
+            both = seconds([*map(with_backward, pair)], [x, jnp.cos(pair[0](x))], options.rounds)
+            cells = [f"{ours * 1e6:10.0f} {theirs * 1e6:8.0f} {theirs / ours:8.2f}" for ours, theirs in (forward, both)]
+            print(f"{name:20}", *cells, flush=True)
+            for column, (ours, theirs) in zip(ratios, (forward, both), strict=True):
+                column.append(theirs / ours)
+    print(f"{'geometric mean':20}", *(f"{statistics.geometric_mean(column):28.2f}" for column in ratios))
+
+
+if __name__ == "__main__":
+    main()

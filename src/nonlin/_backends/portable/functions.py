@@ -1,0 +1,193 @@
+"""nonlin's primitives, written with the functions that every array library has.
+
+Each method is named after the primitive that it computes. Some libraries flush subnormal numbers to zero, so no
+intermediate value may underflow where the result does not.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from nonlin._backends.portable.split import Rounded, Split
+from nonlin._ir.expr import ONE, ZERO, Expr, apply, const, real, select
+from nonlin._ir.primitives import SQRT2
+from nonlin._numerics import coefficients
+from nonlin._numerics.exponential import far_limit, near_limit
+from nonlin._numerics.machine import at_most
+from nonlin._numerics.precision import Precision
+
+
+def native(name: str, *args: Expr) -> Expr:
+    """A call of the library's own function."""
+    return apply("native", *args, attr=name)
+
+
+class _Exponential(NamedTuple):
+    """eᵘ = head·rest. Far from 0 each of the two is e^(u/2), so that a factor can lift the result into range."""
+
+    head: Expr
+    rest: Expr = ONE
+
+    def times(self, a: Expr, head: Expr | None = None) -> Expr:
+        """a·eᵘ, in which a vanished exponential wins over an infinite factor. `head` replaces the exponential's."""
+        lifted = a * self.rest
+        if a.op != "const" and self.rest is not ONE:
+            lifted = select(self.rest == 0, 0, lifted)
+        return lifted * (self.head if head is None else head)
+
+
+@dataclass(frozen=True)
+class Functions:
+    precision: Precision
+    lacks: frozenset[str]  # see Library.lacks
+    has_factors: bool  # some exponential is multiplied by more than a sign, so all are split, and stay shared
+
+    def _polynomial(self, x: Expr, table: Mapping[str, Sequence[float]]) -> Expr:
+        *lower, highest = table[self.precision.name]
+        value = real(highest)
+        for term in reversed(lower):
+            value = value * x + term
+        return value
+
+    def _exponential(self, u: Rounded, *, decaying: bool) -> _Exponential:
+        correction = ONE if u.lost is ZERO else 1 + u.lost
+        if not self.has_factors:
+            return _Exponential(native("exp", u.value) * correction)
+        limit, half = near_limit(self.precision), u.value / 2
+        far = u.value < -limit if decaying else abs(u.value) > limit
+        if not decaying:  # each half stays finite, or a factor of 0 would give NaN
+            half = at_most(half, math.log(self.precision.largest) - 0.01)
+        root = native("exp", select(far, half, u.value))
+        return _Exponential(root * correction, select(far, root, 1))
+
+    def _decay(self, u: Rounded) -> _Exponential:
+        return self._exponential(u.minus_magnitude(), decaying=True)
+
+    # Exponentials and logarithms
+
+    def exp(self, a: Expr, u: Rounded) -> Expr:
+        return self._exponential(u, decaying=False).times(a)
+
+    def expm1(self, a: Expr, u: Rounded) -> Expr:
+        x = u.value
+        if "expm1" in self.lacks:
+            value = select(abs(x) < 1, x + self._small_expm1_excess(x), native("exp", x) - 1)
+        else:
+            value = native("expm1", x)
+        return self.times(a, value if u.lost is ZERO else value * (1 + select(x > 1, u.lost, 0)))
+
+    def _small_expm1_excess(self, x: Expr) -> Expr:
+        return x * self._polynomial(x, coefficients.EXPM1_EXCESS) * x
+
+    def expm1_excess(self, x: Expr) -> Expr:
+        beyond = native("exp", x) - (at_most(x, self.precision.largest) + 1)
+        return select(abs(x) < 1, self._small_expm1_excess(x), beyond)
+
+    def log1p(self, x: Expr) -> Expr:
+        """2·atanh(x/(2 + x)) while 1 + x is between √½ and √2. Beyond that the rounding of 1 + x costs 2 ULP."""
+        if "log1p" not in self.lacks:
+            return native("log1p", x)
+        s = x / (2 + x)
+        near = x + s * (2 * (s * s) * self._polynomial(s * s, coefficients.ATANH) - x)
+        return select(abs(s) < 3 - 2 * SQRT2, near, native("log", 1 + x))
+
+    # The sigmoid and its relatives
+
+    def gate(self, a: Expr, u: Rounded) -> Expr:
+        e = self._decay(u)
+        return select(u.value < 0, e.times(a), a) / (1 + e.head)
+
+    def bell(self, a: Expr, u: Rounded) -> Expr:
+        e = self._decay(u)
+        return e.times(a) / (e.head * (e.head + 2) + 1)
+
+    def softplus_excess(self, a: Expr, u: Rounded) -> Expr:
+        e = self._decay(u)
+        if "log1p" in self.lacks:
+            return e.times(a, e.head * (1 + e.head * self._polynomial(e.head, coefficients.LOG1P)))
+        return e.times(a, native("log1p", e.head))
+
+    def _small_tanhshrink(self, x: Expr) -> Expr:
+        return x * (x * x) * self._polynomial(x * x, coefficients.TANHSHRINK)
+
+    def _gap_to_one(self, x: Expr) -> Expr:
+        """1 − tanh|x|"""
+        e = self._decay(Rounded(2 * x))
+        return 2 * e.head * e.rest / (1 + e.head)
+
+    def tanh(self, x: Expr) -> Expr:
+        if "tanh" not in self.lacks:
+            return native("tanh", x)
+        beyond = 1 - self._gap_to_one(x)
+        return select(abs(x) < 1, x - self._small_tanhshrink(x), select(x < 0, -beyond, beyond))
+
+    def tanhshrink(self, x: Expr) -> Expr:
+        beyond = (abs(x) - 1) + self._gap_to_one(x)
+        return select(abs(x) < 1, self._small_tanhshrink(x), select(x < 0, -beyond, beyond))
+
+    # The normal distribution
+
+    def _gaussian(self, x: Expr, rate: float) -> tuple[_Exponential, Expr]:
+        """exp(−rate·x²), and Φ(−|x|·√(2·rate)) divided by that, for a rate of 1/2 or 1."""
+        t = at_most(abs(x), math.sqrt(1.25 * far_limit(self.precision) / rate))  # where even e^(u/2) is exactly 0
+        square = Rounded(t * t) if self.precision.has_spare_bits else Split(t).times(Split(t)).rounded()
+        z = t * SQRT2 if rate == 1 else t
+        ratio = self._polynomial(z, coefficients.NORMAL_TAIL) / self._polynomial(z, coefficients.NORMAL_TAIL_DIVISOR)
+        return self._exponential(square.scaled(-rate), decaying=True), ratio
+
+    def gaussian(self, a: Expr, u: Rounded) -> Expr:
+        return self._gaussian(u.value, 0.5)[0].times(a)
+
+    def normal_cdf(self, a: Expr, u: Rounded, b: Expr = ZERO) -> Expr:
+        """a·Φ(u) + b·exp(−u²/2). The factors are added first, since one term may underflow where the sum does not."""
+        e, ratio = self._gaussian(u.value, 0.5)
+        factor = select(u.value < 0, a, -a) * ratio
+        tail = e.times(factor if b is ZERO else factor + b)
+        return select(u.value < 0, tail, a + tail)
+
+    def _erfc_of_magnitude(self, x: Expr) -> Expr:
+        e, ratio = self._gaussian(x, 1)
+        return e.times(const(2), e.head * ratio)
+
+    def erfc(self, x: Expr) -> Expr:
+        tail = self._erfc_of_magnitude(x)
+        return select(x < 0, 2 - tail, tail)
+
+    def erf(self, x: Expr) -> Expr:
+        near, tail = x + x * self._polynomial(x * x, coefficients.ERF), self._erfc_of_magnitude(x)
+        return select(abs(x) < 1, near, select(x < 0, tail - 1, 1 - tail))
+
+    # Arithmetic
+
+    def fma(self, a: Expr, b: Expr, c: Expr) -> Expr:
+        return a * b + c
+
+    def times(self, k: Expr, x: Expr) -> Expr:
+        if (k.op == "const" and k.attr != 0) or (x.op == "const" and abs(x.attr) <= self.precision.largest):
+            return k * x
+        return k * select((k == 0) & (abs(x) > self.precision.largest), 0, x)
+
+    def times_plus(self, k: Expr, x: Expr, c: Expr) -> Expr:
+        return self.times(k, x) + c
+
+    def root(self, x: Expr, b: Expr) -> Expr:
+        """√(x² + b), rescaled by a power of two where the sum overflows or nears the subnormal range."""
+        plain, step = x * x + b, 2.0 ** (self.precision.max_exponent * 3 // 4)
+        large, small = plain > self.precision.largest, plain < self.precision.smallest_normal
+        k, undo = (select(large, 1 / each, select(small, each, 1)) for each in (step, 1 / step))
+        return undo * native("sqrt", (k * x) * (k * x) + k * (k * b))
+
+    # Angles, which stay bounded at ±inf
+
+    def _angle(self, x: Expr) -> Expr:
+        return select(abs(x) > self.precision.largest, 0, x)
+
+    def sin(self, x: Expr) -> Expr:
+        return native("sin", self._angle(x))
+
+    def cos(self, x: Expr) -> Expr:
+        return native("cos", self._angle(x))
+
+    def sin_squared(self, x: Expr) -> Expr:
+        return self.sin(x) ** 2

@@ -1,0 +1,139 @@
+"""JAX arrays, through the portable backend.
+
+JAX differentiates the casts, splits and sums around a formula, which are linear. The formula itself is a `custom_jvp`
+whose slopes are again such formulas, so every order comes from nonlin's rules, and reverse mode by transposition.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from functools import cache, reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
+
+from nonlin._backends.portable import Evaluation, Library
+from nonlin._backends.portable.evaluate import as_bound
+from nonlin._backends.portable.library import upper_half_mask
+from nonlin._frontends.immutable import ImmutableFrontend, as_numpy, check_parameters, tensor_type
+from nonlin._frontends.numpy_library import numpy_dtype
+from nonlin._ir.derivative import derivative, flattened_by, product
+from nonlin._ir.expr import FALSE, ZERO, Expr, variable
+from nonlin._kernels import dtypes
+from nonlin._kernels.dtypes import DType
+from nonlin._kernels.op import Op, derived
+
+
+class JaxLibrary(Library):
+    lacks = frozenset({"expm1", "log1p", "tanh"})  # XLA's own are slower than a polynomial, and less accurate
+
+    def dtype_of(self, array: Any) -> DType:
+        return dtypes.BY_NAME[array.dtype.name]
+
+    def cast(self, value: Any, dtype: DType) -> Any:
+        return jax.lax.convert_element_type(value, numpy_dtype(dtype))
+
+    def truncate(self, array: Any) -> Any:
+        words = jax.lax.bitcast_convert_type(array, f"int{8 * array.dtype.itemsize}")
+        return jax.lax.bitcast_convert_type(words & upper_half_mask(array.dtype.itemsize), array.dtype)
+
+
+JAX = JaxLibrary(jnp)
+_TANGENT = variable("t[jax]")
+
+
+def _flat(slope: Expr, numbers: Sequence[Expr]) -> Expr:
+    """Where `slope` belongs to a flat piece. A parameter that is 0 makes one only if nothing can differentiate it."""
+    weighted = product(slope, _TANGENT)
+    if weighted.op != "select":
+        return flattened_by(slope, numbers)
+    test, if_true, _ = weighted.args
+    return (test if if_true is ZERO else ~test) | flattened_by(slope, numbers)
+
+
+def _formula(call: Evaluation, roots: tuple[Expr, ...], leaves: Sequence[Expr], numbers: Sequence[Expr]) -> Any:
+    """The values of `roots`, as a function of the values of `leaves`."""
+
+    def zeros(values: Sequence[Any]) -> Any:
+        """They carry the shape and the sharding that a result has if it reads every input."""
+        return jnp.zeros_like(reduce(operator.add, values))
+
+    @jax.custom_jvp
+    def formula(*values: Any) -> list[Any]:
+        frame = zeros(values)
+        results = call.values(roots, dict(zip(leaves, values, strict=True)))
+        return [each if jax.typeof(each) == jax.typeof(frame) else each - frame for each in results]
+
+    def push_forward(values: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        moving = [(leaf, t) for leaf, t in zip(leaves, tangents, strict=True) if not isinstance(t, SymbolicZero)]
+        terms = [(k, derivative(root, leaf), t) for k, root in enumerate(roots) for leaf, t in moving]
+        terms = [term for term in terms if term[1] is not ZERO]
+        slopes = _formula(call, tuple(slope for _, slope, _ in terms), leaves, numbers)(*values)
+        constant = dict(zip(leaves, map(jax.lax.stop_gradient, values), strict=True))
+        sums: dict[int, Any] = {}
+        for (k, slope, t), value in zip(terms, slopes, strict=True):
+            # The select comes last here, so it comes first in reverse mode, where the slope is a finite 0.
+            flat = _flat(slope, numbers)
+            term = value * t if flat is FALSE else jnp.where(call.values((flat,), constant)[0], 0, value * t)
+            sums[k] = sums[k] + term if k in sums else term
+        return formula(*values), [sums[k] if k in sums else zeros(values) for k in range(len(roots))]
+
+    formula.defjvp(push_forward, symbolic_zeros=True)
+    return formula
+
+
+@derived
+def _function(op: Op, numbers: tuple[int, ...]) -> Callable[..., Sequence[Any]]:
+    """The op, with Python numbers at the positions `numbers`."""
+    constants = [op.inputs[position] for position in numbers if position in op.parameters]
+
+    def run(*args: Any) -> list[Any]:
+        call = Evaluation(op, args, JAX)
+        inputs = call.inputs(range(len(args)))
+        return call.results(_formula(call, call.roots, list(inputs), constants)(*inputs.values()))
+
+    run.__name__ = op.name
+    # The checkpoint makes the backward pass keep the arguments as they were given, not their slopes in float32.
+    return jax.jit(jax.checkpoint(run, prevent_cse=False))
+
+
+def _on_host(array: Any) -> Any:
+    if isinstance(array, jax.core.Tracer) or not array.is_fully_addressable:
+        return None
+    return np.asarray(array) if all(device.platform == "cpu" for device in array.devices()) else None
+
+
+class JaxFrontend(ImmutableFrontend):
+    name = "JAX arrays"
+
+    def adopt(self, value: Any, like: Any, label: str) -> Any:
+        array = as_numpy(value, label, self)
+        if isinstance(value, np.ndarray | np.generic):
+            return jnp.asarray(array.astype(array.dtype.newbyteorder("="), copy=False))
+        return jnp.asarray(array, jnp.promote_types(like.dtype, jnp.float32))
+
+    def compute(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
+        numbers = tuple(position for position, arg in enumerate(args) if isinstance(arg, int | float))
+        result = tensor_type(op, [None if k in numbers else _name(arg.dtype) for k, arg in enumerate(args)])
+        compute = dtypes.compute_type(result, high=op.high)
+        if op.high and compute is dtypes.FLOAT64 and not jax.config.read("jax_enable_x64"):
+            raise ValueError(
+                f"{op.name}: precision='high' computes in float64, which JAX has only after "
+                "jax.config.update('jax_enable_x64', True)"
+            )
+        check_parameters(op, args, result, _on_host)
+        if numbers:
+            args = [_scalar(arg, compute) if k in numbers else arg for k, arg in enumerate(args)]
+        return _function(op, numbers)(*args)
+
+
+def _scalar(value: float, compute: DType) -> Any:
+    with np.errstate(over="ignore"):
+        return numpy_dtype(compute).type(value if compute.kind == "float" else as_bound(value, compute))
+
+
+_name = cache(str)  # NumPy builds a dtype's name anew each time, in Python
+
+FRONTEND = JaxFrontend()

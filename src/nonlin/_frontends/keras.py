@@ -1,0 +1,39 @@
+"""Keras variables, such as a layer's weights, which stand for a tensor of whichever backend Keras runs on."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from nonlin._frontends import registry
+from nonlin._frontends.base import Frontend
+from nonlin._kernels.op import Op
+
+
+def _tensor(value: Any) -> Any:
+    return keras.ops.convert_to_tensor(value) if isinstance(value, keras.Variable) else value
+
+
+class KerasFrontend(Frontend):
+    name = "Keras variables"
+
+    def adopt(self, value: Any, like: Any, label: str) -> Any:
+        """The backend's own front end has the last word."""
+        return keras.ops.convert_to_tensor(value, like.dtype) if isinstance(value, list | tuple) else value
+
+    def apply(self, op: Op, args: Sequence[Any], out: Sequence[Any] = ()) -> Sequence[Any]:
+        frontend, tensors = registry.resolve(op, [*map(_tensor, args)])
+        return frontend.apply(op, tensors, out)
+
+    def activate(self, op: Op, args: Sequence[Any], save: str | None = None, inplace: bool = False) -> Any:
+        frontend, tensors = registry.resolve(op, [*map(_tensor, args)])
+        return frontend.activate(op, tensors, save, inplace)
+
+    def uniform(self, op: Op, x: Any, low: Any, high: Any) -> Any:
+        return _tensor(low) + (_tensor(high) - _tensor(low)) * keras.random.uniform(keras.ops.shape(x))
+
+    def reshape(self, array: Any, shape: tuple[int, ...]) -> Any:
+        return keras.ops.reshape(array, shape)
+
+
+FRONTEND = KerasFrontend()

@@ -1,0 +1,153 @@
+"""TensorFlow tensors: compiled kernels for eager tensors on the CPU, and the portable backend in graphs and elsewhere.
+
+Either way a call is a `tf.custom_gradient` whose gradient is another such call, so every order has nonlin's rules.
+"""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from nonlin._backends.portable import Library, evaluate
+from nonlin._backends.portable.library import upper_half_mask
+from nonlin._frontends import numpy
+from nonlin._frontends.immutable import ImmutableFrontend, as_numpy, check_parameters, tensor_type
+from nonlin._frontends.numpy_library import NUMPY
+from nonlin._kernels import dtypes
+from nonlin._kernels.dtypes import DType
+from nonlin._kernels.layout import broadcast_shape
+from nonlin._kernels.op import Op, vjp
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float)
+
+
+class TensorFlowLibrary(Library):
+    """In a graph any size, and even the rank, may be unknown until it runs."""
+
+    def dtype_of(self, array: Any) -> DType:
+        return dtypes.BY_NAME[array.dtype.name]
+
+    def cast(self, value: Any, dtype: DType) -> Any:
+        if tf.is_tensor(value):
+            return tf.cast(value, dtype.name)
+        with np.errstate(over="ignore"):
+            return tf.constant(NUMPY.cast(value, dtype))
+
+    def truncate(self, array: Any) -> Any:
+        words = tf.bitcast(array, f"int{8 * array.dtype.size}")
+        mask = tf.constant(upper_half_mask(array.dtype.size), words.dtype)
+        return tf.bitcast(tf.bitwise.bitwise_and(words, mask), array.dtype)
+
+    def function(self, name: str) -> Any:
+        return tf.where if name == "where" else getattr(tf.math, name)
+
+    def broadcast_shape(self, op: Op, args: Sequence[Any]) -> Any:
+        """What is known of the shape while the graph is built, and the shape when it runs."""
+        shapes = [tf.TensorShape([]) if _is_number(arg) else arg.shape for arg in args]
+        if all(shape.is_fully_defined() for shape in shapes):
+            whole = broadcast_shape(op, [tuple(shape) for shape in shapes])
+            return tf.TensorShape(whole), whole
+        pieces = [
+            arg if axis is None else self.halves(arg, axis)[0]
+            for arg, axis in zip(args, op.axes, strict=True)
+            if not _is_number(arg)
+        ]
+        known = reduce(tf.broadcast_static_shape, [piece.shape for piece in pieces])
+        return known, reduce(tf.broadcast_dynamic_shape, map(tf.shape, pieces))
+
+    def halves(self, array: Any, axis: int) -> Sequence[Any]:
+        return list(tf.split(array, 2, axis))
+
+    def join(self, pieces: Sequence[Any], axis: int) -> Any:
+        return tf.concat(pieces, axis)
+
+    def broadcast(self, array: Any, shape: tuple[Any, ...]) -> Any:
+        known, actual = shape
+        if known.is_fully_defined() and array.shape == known:
+            return array
+        return tf.ensure_shape(tf.broadcast_to(array, actual), known)
+
+    def sum_like(self, array: Any, model: Any) -> Any:
+        if _is_number(model):
+            return tf.reduce_sum(array)
+        if model.shape.is_fully_defined() and array.shape == model.shape:
+            return array
+        _, axes = tf.raw_ops.BroadcastGradientArgs(s0=tf.shape(array), s1=tf.shape(model))
+        return tf.ensure_shape(tf.reshape(tf.reduce_sum(array, axes), tf.shape(model)), model.shape)
+
+
+TENSORFLOW = TensorFlowLibrary(tf)
+
+
+def _on_host(tensor: Any) -> Any:
+    """The tensor's own memory as a NumPy array, if it has a value and that is on the CPU."""
+    if tf.is_symbolic_tensor(tensor) or tf.DeviceSpec.from_string(tensor.backing_device).device_type != "CPU":
+        return None
+    # The buffer protocol makes no copy, but has no code for bfloat16.
+    return np.asarray(tensor.numpy() if tensor.dtype == tf.bfloat16 else memoryview(tensor))
+
+
+def _values(op: Op, args: Sequence[Any]) -> Sequence[Any]:
+    if tf.executing_eagerly():
+        arrays = [arg if _is_number(arg) else _on_host(arg) for arg in args]
+        if not any(array is None for array in arrays):
+            return [tf.convert_to_tensor(result) for result in numpy.FRONTEND.apply(op, arrays)]
+    # Otherwise a tape would record every step, and keep its value.
+    return evaluate(op, [arg if _is_number(arg) else tf.stop_gradient(arg) for arg in args], TENSORFLOW)
+
+
+def _differentiable(op: Op, args: Sequence[Any]) -> Sequence[Any]:
+    wrt = tuple(position for position, arg in enumerate(args) if not _is_number(arg) and arg.dtype.is_floating)
+    if 0 not in wrt:
+        return _values(op, args)
+
+    def activation(*tensors: Any) -> tuple[Sequence[Any], Any]:
+        watched = dict(zip(wrt, tensors, strict=True))
+        inputs = [watched.get(position, arg) for position, arg in enumerate(args)]
+
+        def gradient(*upstream: Any) -> Sequence[Any]:
+            given = tuple(index for index, g in enumerate(upstream) if g is not None)
+            dense = [tf.convert_to_tensor(upstream[index]) for index in given]  # a gather's gradient is sparse
+            return _differentiable(vjp(op, wrt, given), [*inputs, *dense]) if given else [None] * len(wrt)
+
+        return _values(op, inputs), gradient
+
+    return list(tf.custom_gradient(activation)(*(args[position] for position in wrt)))
+
+
+class TensorFlowFrontend(ImmutableFrontend):
+    name = "TensorFlow tensors"
+
+    def adopt(self, value: Any, like: Any, label: str) -> Any:
+        array = as_numpy(value, label, self)
+        if isinstance(value, np.ndarray | np.generic):
+            return tf.convert_to_tensor(array.astype(array.dtype.newbyteorder("="), copy=False))
+        return TENSORFLOW.cast(array, dtypes.FLOAT64 if like.dtype == tf.float64 else dtypes.FLOAT32)
+
+    def compute(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
+        args = [arg if _is_number(arg) else tf.convert_to_tensor(arg) for arg in args]
+        result = tensor_type(op, [None if _is_number(arg) else arg.dtype.name for arg in args])
+        check_parameters(op, args, result, _on_host)
+        return _differentiable(op, args)
+
+    def uniform(self, op: Op, x: Any, low: Any, high: Any) -> Any:
+        dtype = dtypes.FLOAT64 if x.dtype == tf.float64 else dtypes.FLOAT32
+        low, high = (TENSORFLOW.cast(bound, dtype) for bound in (low, high))
+        return low + (high - low) * tf.random.uniform(tf.shape(x), dtype=dtype.name)
+
+    def reshape(self, array: Any, shape: tuple[int, ...]) -> Any:
+        return tf.reshape(array, shape)
+
+    def along_channels(self, array: Any, x: Any, label: str) -> Any:
+        if array.shape.rank is None or (array.shape.rank == 1 and x.shape.rank is None):
+            raise ValueError(f"{label} runs along axis 1 if it is 1-D, so its rank and the input's must be known")
+        if array.shape.rank == 1 and x.shape.rank > 1 and None in (array.shape[0], x.shape[1]):
+            return tf.reshape(array, (-1, *[1] * (x.shape.rank - 2)))
+        return super().along_channels(array, x, label)
+
+
+FRONTEND = TensorFlowFrontend()
