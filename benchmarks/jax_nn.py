@@ -1,6 +1,6 @@
 """Time nonlin beside jax.nn under `jax.jit`, forward and forward with backward. A ratio above 1 favours nonlin.
 
-    python benchmarks/jax_nn.py [--size 1048576] [--dtype float32]
+python benchmarks/jax_nn.py [--size 1048576] [--dtype float32]
 """
 
 import argparse
@@ -44,15 +44,15 @@ def with_backward(f: Function) -> Callable[[Any, Any], Any]:
 
 
 def seconds(functions: Sequence[Callable[..., Any]], args: Sequence[Any], rounds: int) -> list[float]:
-    """The median time of each. They take turns, so that a change in the machine's load reaches both."""
+    """The best time of each. They take turns, so that a change in the machine's load reaches both."""
     compiled = [jax.jit(f) for f in functions]
     times: list[list[float]] = [[] for _ in compiled]
-    for _ in range(rounds + 1):
+    for _ in range(rounds):
         for f, own in zip(compiled, times, strict=True):
             start = time.perf_counter()
             jax.block_until_ready(f(*args))
             own.append(time.perf_counter() - start)
-    return [statistics.median(own[1:]) for own in times]
+    return [min(own) for own in times]
 
 
 def main() -> None:

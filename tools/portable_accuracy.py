@@ -12,17 +12,14 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from support.cases import CASES, Case
-from support.portable import scalar_function, worst_errors
+from support.portable import eagerly, scalar_function, worst_errors
 
-from nonlin._backends import portable
-from nonlin._frontends.numpy import FRONTEND
 from nonlin._frontends.numpy_library import NUMPY
 
 Compute = Callable[[Any], list[Any]]
@@ -30,21 +27,9 @@ ORDERS = 3
 JAX_NN = {"logsigmoid": "log_sigmoid", "softsign": "soft_sign"}
 
 
-def eagerly(case: Case, library: portable.Library, convert: Callable[[Any], Any]) -> Compute:
-    def apply(op: Any, args: Any, out: Any = ()) -> list[Any]:
-        converted = [convert(arg) if isinstance(arg, np.ndarray) else arg for arg in args]
-        return [np.asarray(each) for each in portable.evaluate(op, converted, library)]
-
-    def compute(x: Any) -> list[Any]:
-        with mock.patch.object(FRONTEND, "apply", apply), np.errstate(all="ignore"):
-            return [case.evaluate(x, order) for order in range(ORDERS)]
-
-    return compute
-
-
 def under_torch(case: Case) -> Compute:
-    library = importlib.import_module("nonlin._frontends.torch.library").CPU_LIBRARY
-    return eagerly(case, library, importlib.import_module("torch").from_numpy)
+    library = importlib.import_module("nonlin._frontends.torch.portable").CPU_LIBRARY
+    return eagerly(case, library, importlib.import_module("torch").from_numpy, ORDERS)
 
 
 def under_jax(f: Callable[[Any], Any]) -> Compute:
@@ -80,7 +65,7 @@ def under_tensorflow(case: Case) -> Compute:
 
 
 LIBRARIES: dict[str, Callable[[Case], Compute | None]] = {
-    "numpy": lambda case: eagerly(case, NUMPY, np.asarray),
+    "numpy": lambda case: eagerly(case, NUMPY, np.asarray, ORDERS),
     "torch": under_torch,
     "jax": lambda case: under_jax(scalar_function(case, importlib.import_module("jax.numpy"))),
     "jax.nn": under_jax_nn,

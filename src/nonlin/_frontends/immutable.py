@@ -12,11 +12,10 @@ from nonlin._frontends.base import Frontend
 from nonlin._frontends.numpy import as_array
 from nonlin._frontends.numpy_library import NUMPY
 from nonlin._frontends.numpy_subclasses import is_masked
-from nonlin._ir.walk import inputs_of
 from nonlin._kernels import dtypes
 from nonlin._kernels.dtypes import DType
 from nonlin._kernels.layout import result_type
-from nonlin._kernels.op import Op, derived
+from nonlin._kernels.op import Op
 
 
 class ImmutableFrontend(Frontend):
@@ -55,17 +54,11 @@ def tensor_type(op: Op, names: Sequence[str | None]) -> DType:
     return dtypes.BY_NAME[str(names[0])]
 
 
-@derived
-def _constrained(op: Op) -> tuple[int, ...]:
-    subjects = set(inputs_of(each.condition for each in op.requirements))
-    return tuple(position for position, each in enumerate(op.inputs) if each in subjects)
-
-
 def check_parameters(op: Op, args: Sequence[Any], result: DType, read: Callable[[Any], Any]) -> None:
     """Check the op's requirements as far as is free. `read` gives an array as NumPy's, or None if it is not at hand."""
     if op.requirements:
         known = list(args)
-        for position in _constrained(op):
+        for position in requirements.subjects(op):
             if not isinstance(args[position], int | float):
                 known[position] = read(args[position])
         requirements.check(op, known, result is dtypes.FLOAT64, None if any(each is None for each in known) else NUMPY)

@@ -27,7 +27,7 @@ from nonlin._kernels.op import Op, derived
 
 
 class JaxLibrary(Library):
-    lacks = frozenset({"expm1", "log1p", "tanh"})  # XLA's own are slower than a polynomial, and less accurate
+    lacks = frozenset({"expm1", "log1p"})  # XLA's own are slower than a polynomial
 
     def dtype_of(self, array: Any) -> DType:
         return dtypes.BY_NAME[array.dtype.name]
@@ -56,15 +56,14 @@ def _flat(slope: Expr, numbers: Sequence[Expr]) -> Expr:
 def _formula(call: Evaluation, roots: tuple[Expr, ...], leaves: Sequence[Expr], numbers: Sequence[Expr]) -> Any:
     """The values of `roots`, as a function of the values of `leaves`."""
 
-    def zeros(values: Sequence[Any]) -> Any:
-        """They carry the shape and the sharding that a result has if it reads every input."""
-        return jnp.zeros_like(reduce(operator.add, values))
+    def spread(result: Any, values: Sequence[Any]) -> Any:
+        """With the shape and the sharding that it would have if it read every input. XLA drops the unused sum."""
+        whole = reduce(operator.add, values)
+        return result if jax.typeof(result) == jax.typeof(whole) else jnp.where(True, result, whole)
 
     @jax.custom_jvp
     def formula(*values: Any) -> list[Any]:
-        frame = zeros(values)
-        results = call.values(roots, dict(zip(leaves, values, strict=True)))
-        return [each if jax.typeof(each) == jax.typeof(frame) else each - frame for each in results]
+        return [spread(result, values) for result in call.values(roots, dict(zip(leaves, values, strict=True)))]
 
     def push_forward(values: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         moving = [(leaf, t) for leaf, t in zip(leaves, tangents, strict=True) if not isinstance(t, SymbolicZero)]
@@ -78,7 +77,8 @@ def _formula(call: Evaluation, roots: tuple[Expr, ...], leaves: Sequence[Expr], 
             flat = _flat(slope, numbers)
             term = value * t if flat is FALSE else jnp.where(call.values((flat,), constant)[0], 0, value * t)
             sums[k] = sums[k] + term if k in sums else term
-        return formula(*values), [sums[k] if k in sums else zeros(values) for k in range(len(roots))]
+        results = formula(*values)
+        return results, [sums[k] if k in sums else jnp.zeros_like(each) for k, each in enumerate(results)]
 
     formula.defjvp(push_forward, symbolic_zeros=True)
     return formula

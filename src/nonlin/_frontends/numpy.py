@@ -78,7 +78,9 @@ def _stranger_in(value: Any) -> type | None:
 def as_array(value: Any, label: str) -> Any:
     """A list or a Python number as a float64 array, and a NumPy scalar as an array of its own dtype."""
     if stranger := _stranger_in(value):
-        raise TypeError(f"{label} must be an array or a list of real numbers, got a list that holds {stranger.__name__}")
+        raise TypeError(
+            f"{label} must be an array or a list of real numbers, got a list that holds {stranger.__name__}"
+        )
     try:
         array = np.asarray(value)
     except ValueError as error:

@@ -104,7 +104,9 @@ class PandasFrontend(ImmutableFrontend):
         ]
         shape = broadcast_shape(op, [*map(np.shape, aligned)])
         if shape != lead.shape:
-            raise ValueError(f"{op.name}: an array without labels must fit shape {lead.shape}, got one that makes {shape}")
+            raise ValueError(
+                f"{op.name}: an array without labels must fit shape {lead.shape}, got one that makes {shape}"
+            )
 
         # The object whose labels each result takes.
         unlike = [args[0] if output.op == "join" else lead for output in op.outputs]

@@ -1,5 +1,6 @@
 """Rewrite an expression into arithmetic, comparisons, selects and calls of an array library's own functions."""
 
+import math
 from collections.abc import Sequence
 
 from nonlin._backends.portable.functions import Functions, native
@@ -11,6 +12,7 @@ from nonlin._numerics.exponential import far_limit
 from nonlin._numerics.precision import Precision
 
 _NATIVE = frozenset({"atan", "floor", "log", "pow", "round", "sqrt"})
+_EXPONENTIALS = SCALED - {"gaussian", "normal_cdf"}  # those two take a plain argument
 _WIDENED = frozenset({"add", "sub", "mul", "neg"})
 
 
@@ -21,16 +23,16 @@ class _Expansion:
 
     def visit(self, expr: Expr) -> Expr:
         args = [self.expanded[arg] for arg in evaluated_arguments(expr)]
-        if expr.op in SCALED:
+        if expr.op == "add":
+            return self.sum(*expr.args)
+        if expr.op in _EXPONENTIALS:
             return self.call(expr.op, args[0], self.argument(expr.args[1]))
         if hasattr(self.functions, expr.op):
             return self.call(expr.op, *args)
         if expr.op in _NATIVE:
             return native(expr.op, *args)
         if expr.op == "wide":
-            return self.argument(expr).value
-        if expr.op == "add":
-            return self.sum(*expr.args)
+            return self.widened(expr.args[0])
         return rebuild(expr, args) if args else expr
 
     def call(self, name: str, *args: Expr | Rounded) -> Expr:
@@ -41,9 +43,8 @@ class _Expansion:
         """Every derivative of a·Φ(u) is such a term plus a Gaussian, and the two share one exponential."""
         for cdf, bump in ((a, b), (b, a)):
             if cdf.op == "normal_cdf" and bump.op == "gaussian" and cdf.args[1] is bump.args[1]:
-                u = self.argument(cdf.args[1])
-                return self.functions.normal_cdf(self.expanded[cdf.args[0]], u, self.expanded[bump.args[0]])
-        return self.expanded[a] + self.expanded[b]
+                return self.functions.normal_cdf(*(self.expanded[each] for each in (*cdf.args, bump.args[0])))
+        return self.functions.add(self.expanded[a], self.expanded[b])
 
     def argument(self, u: Expr) -> Rounded:
         if u.op == "neg":
@@ -53,10 +54,17 @@ class _Expansion:
         plain = self.expanded[u.args[0]]
         if self.precision.has_spare_bits:
             return Rounded(plain)
-        exact = self.split(u.args[0])
-        # This fails where the split has overflowed, and where u is too large for its last bits to matter.
-        usable, (value, lost) = abs(exact.lo) < far_limit(self.precision), exact.rounded()
-        return Rounded(select(usable, value, plain), select(abs(lost) < 0.5, lost, 0))
+        # The exponential starts from the plain value, so it need not wait for the split. The select keeps a compiler
+        # from fusing the last product of that value into the difference, which would then miss its rounding.
+        exact, limit = self.split(u.args[0]), far_limit(self.precision)
+        lost = (exact.hi - select(abs(plain) < limit, plain, limit)) + exact.lo
+        return Rounded(plain, select(abs(lost) < 0.5, lost, 0))
+
+    def widened(self, u: Expr) -> Expr:
+        if self.precision.has_spare_bits:
+            return self.expanded[u]
+        exact = self.split(u)
+        return select(abs(exact.lo) < math.inf, exact.hi + exact.lo, self.expanded[u])
 
     def split(self, root: Expr) -> Split:
         splits: dict[Expr, Split] = {}

@@ -7,6 +7,7 @@ intermediate value may underflow where the result does not.
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple
 
 from nonlin._backends.portable.split import Rounded, Split
@@ -44,11 +45,13 @@ class Functions:
     has_factors: bool  # some exponential is multiplied by more than a sign, so all are split, and stay shared
 
     def _polynomial(self, x: Expr, table: Mapping[str, Sequence[float]]) -> Expr:
-        *lower, highest = table[self.precision.name]
-        value = real(highest)
-        for term in reversed(lower):
-            value = value * x + term
-        return value
+        """The even and the odd terms are separate chains, since a fused loop waits on the longest."""
+
+        def horner(terms: Sequence[float]) -> Expr:
+            return reduce(lambda value, term: value * (x * x) + term, reversed(terms[:-1]), real(terms[-1]))
+
+        terms = table[self.precision.name]
+        return horner(terms[1::2]) * x + horner(terms[::2])
 
     def _exponential(self, u: Rounded, *, decaying: bool) -> _Exponential:
         correction = ONE if u.lost is ZERO else 1 + u.lost
@@ -75,7 +78,7 @@ class Functions:
             value = select(abs(x) < 1, x + self._small_expm1_excess(x), native("exp", x) - 1)
         else:
             value = native("expm1", x)
-        return self.times(a, value if u.lost is ZERO else value * (1 + select(x > 1, u.lost, 0)))
+        return self.times(a, value if u.lost is ZERO else value * (1 + u.lost) + u.lost)
 
     def _small_expm1_excess(self, x: Expr) -> Expr:
         return x * self._polynomial(x, coefficients.EXPM1_EXCESS) * x
@@ -136,15 +139,15 @@ class Functions:
         ratio = self._polynomial(z, coefficients.NORMAL_TAIL) / self._polynomial(z, coefficients.NORMAL_TAIL_DIVISOR)
         return self._exponential(square.scaled(-rate), decaying=True), ratio
 
-    def gaussian(self, a: Expr, u: Rounded) -> Expr:
-        return self._gaussian(u.value, 0.5)[0].times(a)
+    def gaussian(self, a: Expr, u: Expr) -> Expr:
+        return self._gaussian(u, 0.5)[0].times(a)
 
-    def normal_cdf(self, a: Expr, u: Rounded, b: Expr = ZERO) -> Expr:
+    def normal_cdf(self, a: Expr, u: Expr, b: Expr = ZERO) -> Expr:
         """a·Φ(u) + b·exp(−u²/2). The factors are added first, since one term may underflow where the sum does not."""
-        e, ratio = self._gaussian(u.value, 0.5)
-        factor = select(u.value < 0, a, -a) * ratio
+        e, ratio = self._gaussian(u, 0.5)
+        factor = select(u < 0, a, -a) * ratio
         tail = e.times(factor if b is ZERO else factor + b)
-        return select(u.value < 0, tail, a + tail)
+        return select(u < 0, tail, a + tail)
 
     def _erfc_of_magnitude(self, x: Expr) -> Expr:
         e, ratio = self._gaussian(x, 1)
@@ -160,8 +163,14 @@ class Functions:
 
     # Arithmetic
 
+    def add(self, a: Expr, b: Expr) -> Expr:
+        """XLA would turn a/2 + b/2 into (a + b)/2, which overflows. It leaves a difference alone."""
+        if a.op == b.op == "mul" and a.args[0].op == "const" and a.args[0] is b.args[0]:
+            return a - -b.args[0] * b.args[1]
+        return a + b
+
     def fma(self, a: Expr, b: Expr, c: Expr) -> Expr:
-        return a * b + c
+        return self.add(a * b, c)
 
     def times(self, k: Expr, x: Expr) -> Expr:
         if (k.op == "const" and k.attr != 0) or (x.op == "const" and abs(x.attr) <= self.precision.largest):

@@ -1,6 +1,6 @@
 """Extra precision without an fma, for the arguments whose rounding an exponential would magnify.
 
-A library may or may not contract a product and a sum, and folds constants across sums. So every product that matters
+A compiler may or may not contract a product and a sum, and moves constants across sums. So every product that matters
 here is exact, and no error term is recovered by subtracting a constant.
 """
 
@@ -50,9 +50,11 @@ class Split(NamedTuple):
         return Split(a.hi * b.hi, a.hi * b.lo + a.lo * _sum(other.hi, other.lo))
 
     def plus(self, other: Split) -> Split:
+        """Dekker's two-sum. Selects hide any constant term, and keep later sums from mingling with what cancels."""
         hi, first = self.hi + other.hi, abs(self.hi) > abs(other.hi)
         large, small = select(first, self.hi, other.hi), select(first, other.hi, self.hi)
-        return Split(hi, _sum((large - hi) + small, self.lo, other.lo))
+        error = select(abs(hi) < math.inf, small - (hi - large), hi)
+        return Split(hi, _sum(error, self.lo, other.lo))
 
     def rounded(self) -> Rounded:
         value = self.hi + self.lo

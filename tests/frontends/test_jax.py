@@ -1,0 +1,182 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support.cases import BFLOAT16, CASES, Case
+from support.portable import assert_like_the_kernels, scalar_function, special_inputs, worst_errors
+
+import nonlin
+from nonlin import math as m
+
+X = np.linspace(-5, 5, 48, dtype=np.float32).reshape(2, 4, 6)
+G = np.cos(X)
+ALPHA = np.linspace(0.5, 2, 6, dtype=np.float32)
+
+
+@nonlin.activation
+def serf(x, beta=1.0):
+    return x * m.erf(m.softplus(beta * x))
+
+
+def assert_close(got, expected, tolerance=3e-6):
+    assert isinstance(got, jax.Array) and (got.shape, got.dtype) == (expected.shape, expected.dtype)
+    np.testing.assert_allclose(np.float64(got), np.float64(expected), rtol=tolerance, atol=tolerance)
+
+
+def slope(f):
+    return jax.grad(lambda x: f(x).sum())
+
+
+def errors(case, dtype):
+    """Of the value and the gradient under jit. The special inputs ride along, to be compiled for once."""
+    f, special = scalar_function(case, jnp), special_inputs(dtype)
+
+    def compute(x):
+        found = [*map(np.asarray, jax.jit(lambda x: (f(x), slope(f)(x)))(np.concatenate([x, special])))]
+        if dtype in (np.float32, np.float64):
+            assert_like_the_kernels(case, special, [each[len(x) :] for each in found])
+        return [each[: len(x)] for each in found]
+
+    return [error for error, _ in worst_errors(case, np.dtype(dtype), 50, 2, compute)]
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_value_and_gradient_survive_xla(case):
+    assert max(errors(case, np.float32)) <= 16
+
+
+DELICATE = [Case("elu"), Case("gelu"), Case("gelu", {"approximate": "tanh"}), Case("mish"), Case("softplus")]
+
+
+@pytest.mark.parametrize("case", [*DELICATE, Case("tanh"), Case("squareplus")], ids=str)
+def test_float64(case):
+    with jax.enable_x64():
+        assert max(errors(case, np.float64)) <= 16
+
+
+@pytest.mark.parametrize(("case", "dtype"), list(zip(DELICATE, [BFLOAT16, np.float16] * 3, strict=False)), ids=str)
+def test_16_bit_types_round_once(case, dtype):
+    assert max(errors(case, dtype)) <= 0.51
+
+
+@pytest.mark.parametrize("f", [nonlin.mish, serf], ids=["mish", "serf"])
+def test_any_order_in_either_mode(f):
+    x = jnp.asarray(X)
+
+    def forward(f):
+        return lambda x: jax.jvp(f, (x,), (jnp.ones_like(x),))[1]
+
+    assert_close(f(x), f(X))
+    assert_close(forward(f)(x), f.derivative(X))
+    assert_close(jax.jit(forward(slope(f)))(x), f.derivative(X, order=2))
+    assert_close(jax.jit(slope(slope(slope(f))))(x), f.derivative(X, order=3), 1e-5)
+
+
+def test_derivatives_are_nonlins_own():
+    straight_through = nonlin.activation(lambda x, k=2.0: m.surrogate(m.round(x), k * x * x))
+    assert jax.grad(straight_through)(1.25) == 5
+    assert jax.grad(jax.grad(straight_through))(1.25) == 4
+    assert jax.grad(jax.grad(nonlin.softplus))(0.0) == 0.25  # its primitives have a kink there
+    assert jax.grad(lambda w: jax.grad(nonlin.prelu)(-1.0, w))(0.0) == 1
+
+
+def test_parameter_gradients_under_vmap():
+    def pulled(x, g, alpha):
+        return jax.vjp(nonlin.scaled_softplus, x, alpha, jnp.float32(3))[1](g)
+
+    found = jax.jit(jax.vmap(pulled, (1, 1, None)))(X, G, ALPHA)
+    for k in range(4):
+        expected = nonlin.scaled_softplus.grad(G[:, k], X[:, k], ALPHA, np.array(3, "f"), wrt=("x", "alpha", "clip"))
+        for got, wanted in zip(found, expected, strict=True):
+            assert_close(got[k], wanted)
+
+
+def test_mixed_precision_keeps_only_the_arguments():
+    x, weight = X.astype(BFLOAT16), ALPHA[:4]
+    y, pull_back = jax.vjp(nonlin.prelu, jnp.asarray(x), jnp.asarray(weight))
+    assert sum(each.nbytes for each in jax.tree.leaves(pull_back)) == x.nbytes + weight.nbytes
+    expected = nonlin.prelu.grad(G.astype(BFLOAT16), x, weight, wrt=("x", "weight"))
+    for got, wanted in zip((y, *pull_back(G.astype(BFLOAT16))), (nonlin.prelu(x, weight), *expected), strict=True):
+        assert_close(got, wanted)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, g: nonlin.glu(x, 1),
+        lambda x, g: nonlin.swiglu.grad(g[..., :3], x),
+        lambda x, g: nonlin.geglu.grad(g, x, g[0], wrt="up"),
+        lambda x, g: nonlin.prelu.grad(g, x, x[0, :, 0], wrt="weight"),
+        lambda x, g: nonlin.elu.grad_from_output(g, nonlin.elu(x, 2), 2),
+        lambda x, g: nonlin.celu.grad(g, x, 0.5, wrt="alpha"),
+        lambda x, g: nonlin.swish.derivative(x, ALPHA, order=2, wrt="beta"),
+        lambda x, g: nonlin.relu.derivative(x, order=2),
+        lambda x, g: nonlin.softplus(x, [1, 2, 3, 4, 5, 6], save="output"),
+        lambda x, g: nonlin.hardtanh(x.astype("int8"), -2, 1000),
+        lambda x, g: nonlin.mish(x[:0]),
+        lambda x, g: nonlin.hardtanh.grad_from_output(g, nonlin.hardtanh(x.astype(BFLOAT16), -0.3, 0.3), -0.3, 0.3),
+    ],
+)
+def test_every_kind_of_call(call):
+    assert_close(jax.jit(call)(X, G), call(X, G))
+
+
+def test_packed_gates_and_gradient_ops_are_differentiable():
+    x = jnp.asarray(X)
+    assert_close(slope(nonlin.swiglu)(x), nonlin.swiglu.grad(np.ones((2, 4, 3), "f"), X))
+    assert_close(slope(lambda x: nonlin.silu.grad(G, x))(x), G * nonlin.silu.derivative(X, order=2))
+
+
+@pytest.mark.parametrize("f", [nonlin.relu, nonlin.hardswish, lambda x: nonlin.leaky_relu(x, 0)])
+def test_a_flat_piece_ignores_the_gradient(f):
+    x, g = jnp.full(3, -4.0), jnp.array([np.nan, np.inf, 1])
+    assert jax.vjp(f, x)[1](g)[0].tolist() == jax.jvp(f, (x,), (g,))[1].tolist() == [0, 0, 0]
+
+
+def test_high_precision_needs_x64():
+    with pytest.raises(ValueError, match=r"gelu: precision='high'.*jax_enable_x64"):
+        nonlin.gelu(jnp.asarray(X), precision="high")
+    with jax.enable_x64():
+        assert_close(nonlin.gelu(jnp.asarray(X), precision="high"), nonlin.gelu(X, precision="high"), 1e-9)
+
+
+def test_a_new_number_compiles_nothing(caplog):
+    x = jnp.asarray(X)
+    nonlin.elu(x, 1)
+    with jax.log_compiles():
+        y = nonlin.elu(x, 0.25)
+    assert not caplog.records
+    assert_close(y, nonlin.elu(X, 0.25))
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda x: nonlin.silu(x, out=x), TypeError, "silu: out= and inplace=True need .* JAX arrays"),
+        (lambda x: nonlin.silu(x, inplace=True), TypeError, "silu: out= and inplace=True"),
+        (lambda x: nonlin.silu(x.astype(int)), TypeError, "silu: x must have dtype .* got int32"),
+        (lambda x: nonlin.elu(x, x * 1j), TypeError, "elu: alpha must have dtype .* got complex64"),
+        (lambda x: nonlin.elu(x, np.ma.array(X)), TypeError, "elu: alpha .* got MaskedArray"),
+        (lambda x: nonlin.elu(x, x[0, 0, :5]), ValueError, "elu: alpha must broadcast"),
+        (lambda x: nonlin.elu.grad(x[0], x), ValueError, "elu: g must have the output's shape"),
+        (lambda x: nonlin.scaled_softplus(x, x), ValueError, "alpha must be positive"),
+        (jax.jit(lambda x: nonlin.scaled_softplus(x, -1)), ValueError, "alpha must be positive"),
+        (lambda x: nonlin.rrelu(x, training=True), TypeError, "no global generator"),
+    ],
+)
+def test_bad_calls(call, error, message):
+    with pytest.raises(error, match=message):
+        call(jnp.asarray(X))
+
+
+def test_sharded_arrays():
+    """In a process of its own, since the number of devices is fixed once JAX has started."""
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
+    script = Path(__file__).with_name("jax_on_two_devices.py")
+    done = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
