@@ -16,8 +16,8 @@ from typing import Any
 
 from nonlin._ir import primitives as _p
 from nonlin._ir import tracing as _tracing
-from nonlin._ir import walk as _walk
 from nonlin._ir.deferred import lifted as _lifted
+from nonlin._ir.derivative import declare as _declare
 from nonlin._ir.expr import Expr, Real
 from nonlin._ir.expr import apply as _apply
 from nonlin._ir.expr import condition as _condition
@@ -321,8 +321,7 @@ def with_derivative(value: Real, slopes: Mapping[Any, Real]) -> Expr:
     The slopes stand for all of the value's dependence on the arguments that the keys involve. Any other argument is
     differentiated as usual.
     """
-    held = {argument: _p.stop(argument) for argument in _walk.inputs_of(map(_real, slopes))}
-    return _p.declared(_walk.substitute([_real(value)], held)[0], *slopes.items())
+    return _declare(_real(value), [(_real(u), _real(slope)) for u, slope in slopes.items()])
 
 
 def from_output(y: Expr, slopes: Mapping[Any, Real], when: Expr | bool = True) -> Expr:
@@ -331,7 +330,7 @@ def from_output(y: Expr, slopes: Mapping[Any, Real], when: Expr | bool = True) -
     This enables ``grad_from_output`` and ``save="output"`` for the parameters that satisfy `when`.
     """
     pairs = (_real(part) for pair in slopes.items() for part in pair)
-    return _node("from_output", (y, _condition(when), *pairs))
+    return _node("from_output", (_real(y), _condition(when), *pairs))
 
 
 def require(condition: Expr | bool, message: str) -> None:
@@ -341,7 +340,7 @@ def require(condition: Expr | bool, message: str) -> None:
 
 def halves(x: Expr, dim: int = -1) -> tuple[Expr, Expr]:
     """The first and second half of the argument `x` along an axis. Their gradients are packed into one array."""
-    return _p.halves(x, dim)
+    return _p.halves(_real(x), dim)
 
 
 def uniform(low: Real, high: Real) -> Expr:

@@ -8,7 +8,7 @@ import pytest
 from support.cases import DTYPES
 
 import nonlin
-from nonlin import activation
+from nonlin import activation, graph
 from nonlin import math as m
 from nonlin._backends.cpu import jit
 from nonlin._ir.tracing import MAX_OPERATIONS
@@ -57,6 +57,14 @@ def test_value_and_gradient(formula, value, slope):
 def test_a_slope_at_a_kink():
     f = activation(lambda x: m.with_derivative(m.abs(x), {x: m.where(x < 0, -1, m.where(x == 0, 0.25, 1))}))
     close(f.derivative(np.array([-1.0, 0, 1])), np.array([-1, 0.25, 1]))
+
+
+def test_a_declared_slope_leaves_mixed_derivatives_right():
+    f = activation(lambda x, k: m.with_derivative(m.sin(k * x), {x: k * m.cos(k * x)}))
+    x, k = graph.placeholder("x"), graph.placeholder("k")
+    for first, second in ((x, k), (k, x)):
+        (mixed,) = graph.gradients(graph.gradients(f(x, k), [first])[0], [second])
+        close(graph.Executor(mixed).run({x: X, k: 2 * ONES}), np.cos(2 * X) - 2 * X * np.sin(2 * X))
 
 
 def test_several_inputs_and_a_per_channel_parameter():

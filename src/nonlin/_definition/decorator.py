@@ -1,14 +1,17 @@
 """`@activation`."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, overload
 
 from nonlin._definition.activation import Activation
 from nonlin._definition.formula import Formula
+from nonlin._definition.signatures import Defined, P
 
 
 @overload
-def activation(function: Callable[..., Any], /) -> Activation: ...
+def activation(function: Callable[P, Any], /) -> Defined[P]: ...
 @overload
 def activation(
     *,
@@ -18,7 +21,7 @@ def activation(
     channelwise: Sequence[str] = (),
     integers: bool = False,
     name: str | None = None,
-) -> Callable[[Callable[..., Any]], Activation]: ...
+) -> Callable[[Callable[P, Any]], Defined[P]]: ...
 def activation(
     function: Callable[..., Any] | None = None,
     /,

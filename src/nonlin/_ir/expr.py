@@ -194,6 +194,11 @@ def real(value: Any) -> Expr:
         return const(value if isinstance(value, Fraction) else float(value))
     if _is_boolean(value):
         return ONE if value else ZERO
+    if isinstance(value, Symbolic):
+        raise FormulaError(
+            "a formula cannot capture a graph node, nor can a declaration take one: "
+            "write the formula under @nonlin.activation, and pass the node to that"
+        )
     kind = type(value).__name__
     if METER.get() is None:
         raise FormulaError(

@@ -10,12 +10,12 @@ from nonlin.compat._naming import named
 __all__ = ["soft_relu", "soft_relu_grad"]
 
 
-def _slope(y: m.Expr, threshold: m.Real) -> m.Expr:
+def _slope(y: m.Expr, threshold: m.Expr) -> m.Expr:
     return m.where((m.stored(y) <= -threshold) | (m.stored(y) >= threshold), 0, -m.expm1(-m.stored(y)))
 
 
 @activation(name="paddle_soft_relu", save="output")
-def _soft_relu(x: m.Expr, threshold: m.Real = 40.0) -> m.Expr:
+def _soft_relu(x: m.Expr, threshold: m.Expr) -> m.Expr:
     value = catalog.soft_relu(x, threshold)
     # The slope's own derivative has to meet the mask too, which this second copy of the output carries.
     y = m.with_derivative(value, {x: _slope(m.with_derivative(value, {x: _slope(value, threshold)}), threshold)})
