@@ -106,9 +106,9 @@ def draw() -> None:
         value, slope = curves(activation, x)
         for draw_axis in (axes.axhline, axes.axvline):
             draw_axis(0, color="0.85", linewidth=0.8)
-        for curve, style in ((slope, {"color": "#d55e00", "linestyle": "--"}), (value, {"color": "#0072b2"})):
+        for curve, style, color in ((slope, "--", "#d55e00"), (value, "-", "#0072b2")):
             jumps = np.abs(np.diff(curve, prepend=curve[0])) > 0.15
-            axes.plot(x, np.where(jumps, np.nan, curve), linewidth=1.4, **style)
+            axes.plot(x, np.where(jumps, np.nan, curve), style, color=color, linewidth=1.4)
         shown = ", ".join(f"{key}={each}" for key, each in activation._formula.examples.items())
         axes.text(0.03, 0.96, shown.replace(", ", "\n"), fontsize=7, color="0.35", va="top", transform=axes.transAxes)
         axes.set_title(name, fontsize=10)

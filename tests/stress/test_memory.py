@@ -110,9 +110,6 @@ def test_time_and_peak_memory_grow_linearly():
     small = {name: min(peak(call)[1] for _ in range(2)) for name, call, _ in _large_calls(10**7)}
     for name, call, result in _large_calls(10**8):
         (used, seconds), (_, again) = peak(call), peak(call)
-        print(
-            f"{name}: {used / MIB:.0f} MiB for a result of {result / MIB:.0f}, {min(seconds, again) / small[name]:.1f}x"
-        )
         assert result - 5 * MIB < used < result + 5 * MIB, name
         assert min(seconds, again) < 40 * small[name], name  # 10 if linear and out of cache; 100 if quadratic
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, Protocol, TypeAlias
 from typing_extensions import TypeVar
 
 from nonlin._definition import Activation
-from nonlin.math import Expr
+from nonlin.math import Real
 
 class Array(Protocol):
     """An array of any supported library."""
@@ -17,7 +17,7 @@ class Array(Protocol):
     def shape(self) -> Any: ...
 
 ArrayT = TypeVar("ArrayT", bound=Array, default=Any)
-Values: TypeAlias = float | Sequence[Any] | Expr
+Values: TypeAlias = Real | Sequence[Any]
 Wrt: TypeAlias = str | Sequence[str] | None
 Precision: TypeAlias = Literal["default", "high"] | None
 Save: TypeAlias = Literal["input", "output", "mask"] | None
