@@ -91,10 +91,10 @@ def series(r: Expr, precision: Precision, rate: float = 1) -> Expr:
     """`Exponential.q` at rate·r, where `rate` is a power of two and is folded into the coefficients."""
     if precision.has_spare_bits:
         return horner(r, [c * rate**k for k, c in enumerate((1, *coefficients.EXP[precision.name]))])
-    return _expm1_series(r, precision, rate)
+    return expm1_series(r, precision, rate)
 
 
-def _expm1_series(r: Expr, precision: Precision, rate: float = 1) -> Expr:
+def expm1_series(r: Expr, precision: Precision, rate: float = 1) -> Expr:
     return fma(r * r, horner(r, [c * rate**k for k, c in enumerate(coefficients.EXPM1[precision.name], 2)]), rate * r)
 
 
@@ -125,7 +125,7 @@ def exp(a: Expr, u: Pair, precision: Precision) -> Expr:
 def expm1(a: Expr, u: Pair, precision: Precision) -> Expr:
     """2ⁿ·expm1(r) + (2ⁿ − 1), where the second term is exact for as long as the 1 matters."""
     e, r = _reduced(u, precision)
-    q = _expm1_series(r, precision)
+    q = expm1_series(r, precision)
     return (a if e.decaying else e.absorb(a, at_least(e.rest, 1))) * fma(e.power, q, e.power - 1)
 
 

@@ -1,11 +1,11 @@
 """The sigmoid and its relatives."""
 
-from nonlin._ir.expr import MINUS_ONE, Expr, const, select
-from nonlin._ir.primitives import fma
+from nonlin._ir.expr import Expr, const, select
+from nonlin._ir.primitives import LN2, fma
 from nonlin._numerics import coefficients
 from nonlin._numerics.doubleword import Pair
-from nonlin._numerics.exponential import Exponential, expm1, exponential
-from nonlin._numerics.machine import at_most, flip_sign, horner
+from nonlin._numerics.exponential import Exponential, expm1_series, exponential, nearest_multiple
+from nonlin._numerics.machine import at_most, flip_sign, horner, shift_left
 from nonlin._numerics.precision import Precision
 
 
@@ -36,9 +36,15 @@ def softplus_excess(a: Expr, u: Pair, precision: Precision) -> Expr:
 
 
 def tanh(x: Expr, precision: Precision) -> Expr:
-    """t/(2 − t) with t = 1 − exp(−2|x|), which does not cancel near 0."""
-    t = expm1(MINUS_ONE, Pair(-abs(2 * x)), precision)
-    return flip_sign(abs(t) / (2 - t), x, precision)
+    """t/(2 − t) with t = −expm1(−2|x|), which does not cancel near 0.
+
+    The exponential vanishes beside 1 long before it underflows, so it needs no far path, and one word of ln 2 will do.
+    """
+    u = at_most(abs(2 * x), 64)
+    shifted, n = nearest_multiple(u, -LN2, precision)
+    power = shift_left(shifted, precision.fraction_bits)
+    t = fma(-power, expm1_series(fma(n, -precision.round(LN2), -u), precision), 1 - power)
+    return flip_sign(t / (2 - t), x, precision)
 
 
 def tanhshrink(x: Expr, precision: Precision) -> Expr:

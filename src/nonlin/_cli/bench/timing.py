@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from statistics import median
-from time import perf_counter
+from time import perf_counter, process_time, sleep
 
 Timed = Callable[[], object]
 Clock = Callable[[Timed, int], float]
 
-_SETTLE = 0.008  # seconds of untimed calls, in which the threads of the contender before stop spinning
+_SETTLE = 0.004  # seconds of untimed calls, which wake the threads and warm the caches
+_LONGEST_SPIN = 0.5
 _TURN = 0.012
 _SAMPLE = 0.0002  # calls shorter than this are timed in batches
 
@@ -34,10 +35,21 @@ def device_clock(f: Timed, calls: int) -> float:
     return float(start.elapsed_time(end)) / 1e3 / calls
 
 
+def _wait_for_idle_threads() -> None:
+    """Each library's workers spin for a while after its last call, and would take cores from the next contender."""
+    deadline = perf_counter() + _LONGEST_SPIN
+    while perf_counter() < deadline:
+        used = process_time()
+        sleep(0.005)  # a running thread's time is booked at each tick of the kernel, 4 ms apart or less
+        if process_time() - used < 0.001:
+            return
+
+
 def _turn(f: Timed, clock: Clock) -> float:
+    _wait_for_idle_threads()
     deadline = perf_counter() + _SETTLE
     estimate = clock(f, 1)
-    if estimate > 4 * _TURN:  # too long for other threads to matter
+    if estimate > 4 * _TURN:  # too long for a cold start to matter
         return estimate
     while perf_counter() < deadline:
         estimate = clock(f, 1)
