@@ -93,7 +93,10 @@ class StarReLU(ActivationModule):
     def __init__(
         self, scale: float = 0.8944, bias: float = -0.4472, *, channels: int = 1, dim: int = 1, **options: Any
     ) -> None:
-        learned = {"scale": Learnable(scale, channels, dim=dim), "bias": Learnable(bias, channels, dim=dim)}
+        learned: dict[str, Any] = {
+            "scale": Learnable(scale, channels, dim=dim),
+            "bias": Learnable(bias, channels, dim=dim),
+        }
         super().__init__(catalog.star_relu, **learned, **options)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nonlin._catalog import catalog
 from nonlin._definition import Activation
 from nonlin._definition.formula import MISSING
 from nonlin.torch._options import WithOptions
@@ -122,6 +123,18 @@ class ActivationModule(WithOptions):
             return kept_positive(getattr(self, f"raw_{name}"))
         return super().__getattr__(name)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A built-in function is stored as its name, which does not depend on the file that defines it."""
+        name = self._function.__name__
+        return {
+            **super().__getstate__(),
+            "_function": name if catalog().get(name) is self._function else self._function,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        function = state["_function"]
+        super().__setstate__({**state, "_function": catalog()[function] if isinstance(function, str) else function})
+
     def _argument(self, name: str, x: Tensor) -> Any:
         if name not in self._learned:
             return getattr(self, name)
@@ -131,8 +144,11 @@ class ActivationModule(WithOptions):
         if value.numel() == 1:
             return value.reshape(()) if value.ndim else value
         dim = learned["dim"]
-        if not -x.ndim <= dim < x.ndim:
-            raise ValueError(f"{self._function.__name__}: {name} runs along axis {dim}, got shape {tuple(x.shape)}")
+        if not -x.ndim <= dim < x.ndim or x.shape[dim] == 1:  # which would broadcast; the call checks other sizes
+            raise ValueError(
+                f"{self._function.__name__}: {name} has {value.numel()} channels along axis {dim}, "
+                f"got an input of shape {tuple(x.shape)}"
+            )
         shape = [1] * x.ndim
         shape[dim] = -1
         return value.reshape(shape)

@@ -26,7 +26,7 @@ def _fusing(cls: type[nn.Module], method: str) -> Callable[..., Any]:
 
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         # A compiler or an exporter does best with the standard ops, which it can fuse with their neighbours.
-        if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
+        if not (torch.compiler.is_compiling() or torch._C._is_tracing()):
             if method == "forward" and cls in REGISTERED:
                 return REGISTERED[cls](self, *args, **kwargs)
             if len(args) == 1 and not kwargs and has_kernel(args[0]):
@@ -48,6 +48,16 @@ def _recomputing(cls: type[nn.Module], inner: Callable[..., Any] | None) -> Call
     return forward
 
 
+def _disguised(run: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    """Libraries read a forward's signature, and TorchScript compiles its source against its globals."""
+
+    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return run(self, *args, **kwargs)
+
+    scope = getattr(original, "__globals__", {})
+    return functools.wraps(original)(types.FunctionType(forward.__code__, scope, closure=forward.__closure__))
+
+
 def _reduce(self: nn.Module, protocol: SupportsIndex) -> Any:
     """As the original class would, but for the constructor. A class that makes its own gets an unpatched copy."""
     cls = next(each for each in type(self).__mro__ if ORIGINAL in vars(each))
@@ -57,7 +67,7 @@ def _reduce(self: nn.Module, protocol: SupportsIndex) -> Any:
     return make, tuple(original_class(cls) if each is cls else each for each in args), *state
 
 
-def _new_patched(cls: type[nn.Module], *features: str) -> nn.Module:
+def _new_patched(cls: Any, *features: str) -> nn.Module:
     """Pickles call this, as `nonlin.torch._new_patched`. What the module computes is found anew after loading."""
     return object.__new__(_subclass(cls, frozenset(features)))
 
@@ -70,9 +80,8 @@ def _subclass(cls: type[nn.Module], features: frozenset[str]) -> type[nn.Module]
         methods[name] = _fusing(cls, name)
     if RECOMPUTING in features:
         methods["forward"] = _recomputing(cls, methods.get("forward"))
-    # Libraries read a model's class name and its forward's signature, so both stay.
-    namespace = {name: functools.wraps(getattr(cls, name))(method) for name, method in methods.items()} | {
-        "__module__": cls.__module__,
+    namespace = {name: _disguised(method, getattr(cls, name)) for name, method in methods.items()} | {
+        "__module__": cls.__module__,  # transformers and fx go by the class's name
         "__qualname__": cls.__qualname__,
         "__doc__": cls.__doc__,
         "__reduce_ex__": _reduce,

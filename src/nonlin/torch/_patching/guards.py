@@ -34,12 +34,12 @@ def is_constant(value: Any) -> bool:
 
 def fingerprint(value: Any) -> Hashable:
     """All that a trace can learn from reading an attribute, short of reading further into it."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind in CONSTANTS:
         return kind, value
     if isinstance(value, nn.Module):
         kind = original_class(kind)
-        return kind, kind.forward  # type: ignore[attr-defined]
+        return kind, kind.forward
     if isinstance(value, Tensor):
         return Tensor
     if kind is types.MethodType:

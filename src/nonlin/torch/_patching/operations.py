@@ -16,7 +16,7 @@ ARITHMETIC = {"add", "sub", "mul", "div", "neg", "pow", "square", "erf", "sin", 
 
 # What may surround an activation without making it another function.
 PLUMBING = {
-    *("call", "getitem", "unpack", "chunk", "split", "unbind", "narrow", "dropout", "linear", "matmul"),
+    *("call", "getitem", "unpack", "chunk", "split", "unbind", "narrow", "dropout", "linear", "matmul", "bmm"),
     *("reshape", "view", "flatten", "unflatten", "squeeze", "unsqueeze", "transpose", "permute", "contiguous"),
     *("to", "float", "type_as"),
 }

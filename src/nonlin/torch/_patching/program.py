@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from nonlin import _activations as catalog
+from nonlin._backends.cpu.availability import can_compile
 from nonlin.torch._patching.algebra import Coefficient
 from nonlin.torch._patching.region import Region
 from nonlin.torch._patching.tracing import Route, Step, mapped
@@ -20,12 +21,18 @@ Evaluator = Callable[[Values], Any]
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
+def _has_gpu_backend(x: Tensor) -> bool:
+    from nonlin._frontends.torch import gpu
+
+    return gpu.accepts(x)
+
+
 def has_kernel(x: Any) -> bool:
     """On anything else nonlin would be a chain of PyTorch's ops, no better than the module's own."""
     return (
         type(x) in (Tensor, nn.Parameter)
         and x.dtype in _FLOATS
-        and (x.is_cpu or x.is_cuda)
+        and (can_compile() if x.is_cpu else x.is_cuda and _has_gpu_backend(x))
         and x.layout is torch.strided
         and not x.is_nested
     )

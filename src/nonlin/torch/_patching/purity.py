@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from typing import Any, NoReturn, TypeVar
 
+import numpy as np
 import torch
 from torch import overrides
 
@@ -25,7 +26,7 @@ CONSTANTS = (type(None), bool, int, float, str, torch.dtype)
 CODE = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type)
 
 _PURE = {
-    *(isinstance, getattr, hasattr, len, min, max, abs, pow),
+    *(isinstance, getattr, hasattr, len, min, max, abs, pow, torch.tensor),
     *(overrides.has_torch_function, overrides.has_torch_function_unary, overrides.has_torch_function_variadic),
     *filter(callable, vars(math).values()),
 }
@@ -33,21 +34,23 @@ _WRITES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR", "STORE_SLICE", "DELETE_
 
 
 class Refusal(BaseException):
-    """Why a module is left alone. Not an Exception, so that the traced code does not catch it."""
+    """Why a module is left alone. Not an Exception, so that no library on the way up takes it for its own."""
 
 
 @functools.lru_cache(maxsize=1024)
 def _read(code: types.CodeType) -> tuple[str | None, list[tuple[str, str | None]]]:
-    """What is wrong with a function, if anything, and the globals that it reads, each with the attribute taken of it."""
+    """What is wrong with a function, if anything, and each global that it reads, with the attribute taken of it."""
     pairs = list(pairwise(dis.get_instructions(code)))
-    fault = None
+    fault = "has a try or a with block" if code.co_exceptiontable else None
     for before, each in pairs:
         if each.opname in _WRITES or (each.opname == "STORE_DEREF" and each.argval in code.co_freevars):
             fault = "changes state"
         elif each.opname == "IS_OP" and (before.opname, before.argval) != ("LOAD_CONST", None):
             fault = "compares with `is`"  # which a symbol cannot intercept
     loads = [(each, after) for each, after in pairs if each.opname in ("LOAD_GLOBAL", "LOAD_DEREF")]
-    return fault, [(each.argval, after.argval if after.opname == "LOAD_ATTR" else None) for each, after in loads]
+    return fault, [
+        (each.argval, after.argval if after.opname in ("LOAD_ATTR", "LOAD_METHOD") else None) for each, after in loads
+    ]
 
 
 def _outside_values(frame: types.FrameType) -> Iterator[tuple[str, Any, Any]]:
@@ -59,8 +62,8 @@ def _outside_values(frame: types.FrameType) -> Iterator[tuple[str, Any, Any]]:
         elif name in frame.f_globals and name not in code.co_cellvars:
             value = frame.f_globals[name]
             yield name, value, frame.f_globals
-            if isinstance(value, types.ModuleType | type) and attribute in vars(value):
-                yield attribute or "", vars(value)[attribute or ""], vars(value)
+            if isinstance(value, types.ModuleType | type) and attribute:
+                yield attribute, vars(value).get(attribute), vars(value)
 
 
 class Watch:
@@ -96,7 +99,9 @@ class Watch:
         if fault := _read(frame.f_code)[0]:
             refuse(f"its {frame.f_code.co_name} {fault}")
         for name, value, namespace in _outside_values(frame):
-            if not isinstance(value, (*CONSTANTS, *CODE, functools.partial, logging.Logger)):
+            if name == "random":  # NumPy's generators are compiled in a way that no profiler sees
+                refuse("it draws random numbers")
+            if not isinstance(value, (*CONSTANTS, *CODE, functools.partial, logging.Logger, np.ufunc)):
                 refuse(f"it uses {name}, an object outside the module")
             elif namespace is not None and isinstance(value, CONSTANTS):
                 self.globals[id(namespace), name] = namespace, name, value

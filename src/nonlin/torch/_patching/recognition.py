@@ -32,7 +32,8 @@ def method_of(cls: type) -> str:
 class Verdicts:
     """Those for one class."""
 
-    def __init__(self) -> None:
+    def __init__(self, cls: type) -> None:
+        self._cls = cls
         self._known: dict[tuple[Path, ...], dict[Hashable, Verdict]] = {}
 
     def of(self, module: nn.Module) -> Verdict:
@@ -43,7 +44,7 @@ class Verdicts:
         if sum(map(len, tuple(self._known.values()))) >= _MOST_STATES:
             return Verdict(None, "its attributes have had too many different values")
         trace = Trace(module, [(name,) for name, child in module._modules.items() if _is_bare_activation(child)])
-        verdict = isolated(lambda: _judge(trace))._replace(globals=tuple(trace.watch.globals.values()))
+        verdict = isolated(lambda: _judge(trace, self._cls))._replace(globals=tuple(trace.watch.globals.values()))
         paths = tuple(trace.reads)
         self._known.setdefault(paths, {})[fingerprints(module, paths)] = verdict
         return verdict
@@ -53,7 +54,7 @@ _VERDICTS: dict[type, Verdicts] = {}
 
 
 def verdicts_for(cls: type) -> Verdicts:
-    return _VERDICTS.setdefault(original_class(cls), Verdicts())
+    return _VERDICTS.setdefault(original_class(cls), Verdicts(original_class(cls)))
 
 
 def _is_bare_activation(child: nn.Module | None) -> bool:
@@ -62,11 +63,9 @@ def _is_bare_activation(child: nn.Module | None) -> bool:
     return method_of(type(child)) == "forward" and verdicts_for(type(child)).of(child).bare
 
 
-def _judge(trace: Trace) -> Verdict:
-    cls = original_class(type(trace.module))
-    method = method_of(cls)
+def _judge(trace: Trace, cls: type) -> Verdict:
     try:
-        routes = [(route, region.find(route)) for route in trace.routes(getattr(cls, method))]
+        routes = [(route, region.find(route)) for route in trace.routes(getattr(cls, method_of(cls)))]
         if any(all(step.inlined for step in found.steps) for _, found in routes):
             refuse("its activation is a child, which is patched by itself")
     except Refusal as refusal:

@@ -11,7 +11,7 @@ from nonlin.torch._patching.algebra import Sum
 from nonlin.torch._patching.forms import Kernel, gated_kernel_for, kernel_for
 from nonlin.torch._patching.operations import ACTIVATIONS, ARITHMETIC, PLUMBING
 from nonlin.torch._patching.purity import refuse
-from nonlin.torch._patching.tracing import Route, Step
+from nonlin.torch._patching.tracing import Route, Step, is_number
 
 _UNKNOWN = "its arithmetic is not exactly a known activation, or one times a second tensor"
 _BINARY: dict[str, Callable[[Sum, Any], Sum]] = {
@@ -77,7 +77,7 @@ def find(route: Route) -> Region:
 
     def value_of(value: Any) -> Any:
         if not isinstance(value, Step):
-            return value
+            return value.item() if is_number(value) else value
         if value.kind == "metadata":
             refuse("its arithmetic depends on a shape")
         return sums.get(value) or (_variable(value) if value.kind == "data" else algebra.parameter(value))

@@ -56,12 +56,12 @@ def _probe(shape: tuple[int, ...]) -> Tensor:
     return x.reshape(shape)
 
 
-def disagreement(module: nn.Module) -> str | None:
+def disagreement(module: nn.Module, cls: type[nn.Module]) -> str | None:
     """How a registered replacement differs from the module's forward. One that cannot be tried is taken on trust."""
     tensors = [*module.parameters(), *module.buffers()]
     if module._modules or any(each.is_meta for each in tensors):
         return None
-    cls, channels = original_class(type(module)), max([2, *(max(each.shape, default=1) for each in tensors)])
+    channels = max([2, *(max(each.shape, default=1) for each in tensors)])
     for shape in ((64, channels), (2, channels, 32), (2, channels, 4, 8)):
         try:
             trial, x = copy.deepcopy(module).to("cpu", torch.float64).eval(), _probe(shape)

@@ -45,6 +45,11 @@ def mapped(function: Callable[[Any], Any], value: Any) -> Any:
     return function(value)
 
 
+def is_number(value: Any) -> bool:
+    """Whether it is a constant written as `torch.tensor(2.0)`."""
+    return type(value) is Tensor and not value.ndim and not value.requires_grad
+
+
 def _unpacked(values: Any, count: int) -> tuple[Any, ...]:
     found = tuple(values)
     if len(found) != count:
@@ -74,10 +79,11 @@ class Route:
         inputs: list[Step] = []
 
         def argument(value: Any) -> Any:
-            if type(value) is Symbol or type(value) is Step:
-                inputs.append(value if type(value) is Step else value._step)
-                return inputs[-1]
-            if type(value) is StandIn or not (value is ... or is_constant(value)):
+            step = value._step if type(value) is Symbol else value
+            if type(step) is Step:
+                inputs.append(step)
+                return step
+            if type(value) is StandIn or not (value is ... or is_constant(value) or is_number(value)):
                 refuse(f"it passes {name} a value that cannot be traced")
             return value
 
@@ -217,7 +223,7 @@ class StandIn:
 
 
 class Trace:
-    """Every route through one method of a module. The children in `inlinable` are traced too; others are just called."""
+    """Every route through one method of a module. The children in `inlinable` are traced too, others only called."""
 
     def __init__(self, module: nn.Module, inlinable: Collection[Path]) -> None:
         self.module, self.inlinable = module, inlinable

@@ -12,7 +12,7 @@ from torch.nn.utils import parametrize
 
 from nonlin.torch._options import WithOptions
 from nonlin.torch._patching.classes import FUSED, RECOMPUTING, features_of, with_features
-from nonlin.torch._patching.guards import original_class
+from nonlin.torch._patching.guards import ORIGINAL, original_class
 from nonlin.torch._patching.operations import ACTIVATIONS
 from nonlin.torch._patching.recognition import method_of, verdicts_for
 from nonlin.torch._patching.registry import REGISTERED, disagreement
@@ -76,10 +76,11 @@ def _obstacle(module: nn.Module) -> str | None:
 def _decide(module: nn.Module) -> tuple[bool, str]:
     if obstacle := _obstacle(module):
         return False, obstacle
-    if original_class(type(module)) in REGISTERED:
-        fault = disagreement(module)
+    cls = getattr(type(module), ORIGINAL, type(module))  # also from under a class that FSDP has put on top
+    if cls in REGISTERED:
+        fault = disagreement(module, cls)
         return fault is None, fault or "as registered"
-    verdict = verdicts_for(type(module)).of(module)
+    verdict = verdicts_for(cls).of(module)
     return verdict.program is not None, verdict.text
 
 

@@ -1,0 +1,265 @@
+"""Whole models: `patch` changes what they cost and nothing else."""
+
+import copy
+import inspect
+import io
+import subprocess
+import sys
+
+import pytest
+import torch
+from support.modules import MODELS, assert_same, build, gradients, kernels_in, loss_of, patched_copy, saved_bytes
+from torch import nn
+from torch.nn.utils import parametrize
+
+import nonlin
+import nonlin.torch as nt
+from nonlin import math as m
+
+TOKENS = torch.arange(3, 19).view(2, 8)
+
+
+def classes(model):
+    return [type(each) for each in model.modules()]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_gives_the_same_results_in_no_more_memory(name):
+    model = build(name)
+    twin, report = patched_copy(model)
+    assert MODELS[name][1:] in [entry[1:] for entry in report.replaced]
+    assert not report.skipped
+    assert list(twin.state_dict()) == list(model.state_dict())
+    assert repr(twin) == repr(model)
+    assert all(isinstance(new, type(old)) for new, old in zip(twin.modules(), model.modules(), strict=True))
+
+    expected, loss = loss_of(model), loss_of(twin)
+    assert kernels_in(loss) > 0
+    torch.testing.assert_close(loss, expected)
+    torch.testing.assert_close(gradients(loss, twin), gradients(expected, model), rtol=1e-4, atol=1e-5)
+    before, after = saved_bytes(model, lambda: loss_of(model)), saved_bytes(twin, lambda: loss_of(twin))
+    assert after == before if name == "resnet" else after < before
+
+    nt.unpatch(twin)
+    assert classes(twin) == classes(model)
+    assert torch.equal(loss_of(twin), expected)
+
+
+@pytest.mark.parametrize(("name", "fewer"), [("gpt2", 3), ("llama", 1), ("phi3", 1), ("apertus", 3.25)])
+def test_saved_bytes_fall_by_whole_hidden_tensors(name, fewer):
+    model = build(name)
+    hidden = 2 * (2 * 16) * (64 if name == "gpt2" else 32) * 4  # layers × tokens × width × bytes
+    models = [model, patched_copy(model)[0], patched_copy(model, recompute=True)[0]]
+    eager, fused, recomputed = (saved_bytes(each, lambda: loss_of(each)) for each in models)  # noqa: B023
+    assert (eager - fused) / hidden == pytest.approx(fewer, abs=0.01)
+    assert fused - recomputed == hidden
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama", "apertus"])
+def test_training_converges_alike(name):
+    def train(model):
+        optimizer, losses = torch.optim.AdamW(model.parameters(), lr=1e-2), []
+        torch.manual_seed(3)
+        for _ in range(40):
+            tokens = (torch.randint(29, (4, 1)) + torch.arange(12)) % 29 + 3
+            loss = model(tokens, labels=tokens).loss
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.item())
+        return losses
+
+    model = build(name)
+    patched, eager = train(patched_copy(model, recompute=True)[0]), train(model)
+    assert eager[-1] < eager[0] / 3
+    assert patched == pytest.approx(eager, rel=1e-4)
+
+
+def test_second_derivatives_train_alike():
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(1, 8), nn.SiLU(), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 1)), torch.rand(16, 1)
+
+    def trained(each):
+        (slope,) = torch.autograd.grad(each(x.requires_grad_()).sum(), x, create_graph=True)
+        (curvature,) = torch.autograd.grad(slope.sum(), x, create_graph=True)
+        return gradients((curvature + 1).square().sum(), each)
+
+    torch.testing.assert_close(trained(patched_copy(model, recompute=True)[0]), trained(model))
+
+
+def test_autocast_keeps_its_dtypes():
+    model = build("t5")
+    twin, _ = patched_copy(model, recompute=True)
+    with torch.autocast("cpu"):
+        expected, loss = loss_of(model), loss_of(twin)
+    assert kernels_in(loss) == 2
+    torch.testing.assert_close(loss, expected, rtol=0.01, atol=0)
+    torch.testing.assert_close(gradients(loss, twin), gradients(expected, model), rtol=0.05, atol=0.05)
+
+
+def test_hooks_and_shared_instances_stay():
+    shared, calls = nn.SiLU(inplace=True), []
+    model = nn.Sequential(shared, nn.Linear(4, 4), shared)
+    handle = shared.register_forward_hook(lambda module, args, y: calls.append(y is args[0]))
+    assert len(nt.patch(model).replaced) == 1
+    assert kernels_in(model.eval().train()(torch.ones(1, 4, requires_grad=True) + 0)) == 2
+    handle.remove()
+    model(torch.ones(4))
+    assert model[0] is model[2] is shared
+    assert calls == [True, True]
+
+
+def test_patching_twice_is_patching_once():
+    model = build("llama")
+    original, first = classes(model), nt.patch(model, recompute=True)
+    once = classes(model)
+    assert nt.patch(model) == first
+    assert classes(model) == once
+    nt.unpatch(model)
+    assert classes(model) == original
+
+
+def test_the_report_groups_modules_and_gives_reasons():
+    model = nn.Sequential(nn.GELU(), nn.Linear(2, 2), nn.GELU(), nn.Softmax(1), nn.ReLU(), nt.SiLU())
+    model[4].forward = torch.cos
+    assert str(nt.patch(model)).splitlines() == [
+        "nonlin.torch.patch: replaced 2, skipped 2",
+        "  replaced  2 × GELU     0, ...  gelu",
+        "  skipped   1 × Softmax  3       it calls softmax",
+        "  skipped   1 × ReLU     4       its forward is set on the instance",
+    ]
+
+
+@pytest.mark.parametrize("function", [nt.patch, nt.unpatch])
+def test_only_a_module_can_be_patched(function):
+    with pytest.raises(TypeError, match=r"model must be a torch.nn.Module, got dict"):
+        function({})
+
+
+def reloaded(model):
+    torch.save(model, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, reloaded])
+def test_a_copy_is_patched_and_independent(duplicate):
+    model = build("llama")
+    original = classes(model)
+    nt.patch(model, recompute=True)
+    twin = duplicate(model)
+    assert classes(twin) == classes(model)
+    nt.unpatch(model)
+    assert classes(model) == original
+    assert kernels_in(loss_of(twin)) == 2
+
+
+def test_transformers_sees_the_same_model(tmp_path):
+    model = build("llama").eval()
+    twin, _ = patched_copy(model, recompute=True)
+    assert inspect.signature(twin.forward) == inspect.signature(model.forward)
+    assert torch.equal(twin.generate(TOKENS, max_new_tokens=3), model.generate(TOKENS, max_new_tokens=3))
+    assert len(twin(TOKENS, output_hidden_states=True).hidden_states) == 3
+    for each, folder in ((model, "eager"), (twin, "patched")):
+        each.save_pretrained(tmp_path / folder)
+    eager, patched = ({f.name: f.read_bytes() for f in (tmp_path / name).iterdir()} for name in ("eager", "patched"))
+    assert patched == eager
+
+
+def test_a_state_dict_loads_without_nonlin(tmp_path):
+    torch.save(patched_copy(build("apertus"), recompute=True)[0].state_dict(), tmp_path / "state.pt")
+    script = "import sys; sys.modules['nonlin'] = None; import torch; assert torch.load(sys.argv[1])"
+    subprocess.run([sys.executable, "-c", script, tmp_path / "state.pt"], check=True)
+
+
+def test_a_class_put_over_a_patched_one_is_unpatched_too():
+    module, x = nn.PReLU(), torch.tensor([-1.0, 1.0])
+    nt.patch(module)
+    parametrize.register_parametrization(module, "weight", nn.Softplus())
+    y = module(x)
+    assert kernels_in(y) == 1
+    nt.unpatch(module)
+    assert kernels_in(module(x)) == 0
+    assert torch.equal(module(x), y)
+    assert type(parametrize.remove_parametrizations(module, "weight")) is nn.PReLU
+
+
+def test_a_patched_model_compiles_exports_and_runs_on_meta():
+    model = build("llama").eval()
+    model.config.use_cache = False
+    twin, _ = patched_copy(model, recompute=True)
+    expected = model(TOKENS).logits
+    torch.testing.assert_close(torch.compile(twin, fullgraph=True, backend="eager")(TOKENS).logits, expected)
+    torch.testing.assert_close(torch.export.export(twin, (TOKENS,)).module()(TOKENS).logits, expected)
+
+    with torch.device("meta"):
+        ghost = build("llama")
+    assert nt.patch(ghost, recompute=True).replaced
+    assert ghost.model.layers[0].mlp(torch.empty(2, 16, device="meta")).shape == (2, 16)
+    ghost.to_empty(device="cpu").load_state_dict(model.state_dict())
+    assert kernels_in(ghost.model.layers[0].mlp(torch.ones(2, 16))) == 1
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda model, x: torch.compile(model, fullgraph=True, backend="aot_eager"),
+        lambda model, x: torch.export.export(model, (x,), strict=True).module(),
+        lambda model, x: torch.fx.symbolic_trace(model),
+        lambda model, x: torch.jit.trace(model, x),
+        lambda model, x: torch.jit.script(model),
+    ],
+)
+def test_patched_torch_nn_modules_go_through_pytorchs_tools(convert):
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.GELU(), nn.Linear(4, 4), nn.ReLU(inplace=True)), torch.randn(3, 4)
+    twin, _ = patched_copy(model, recompute=True)
+    assert_same(model, convert(twin, x), x)
+    assert kernels_in(twin(x)) == 2
+
+
+def test_torch_func_goes_through_a_patched_model():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.SiLU(), nn.Linear(4, 1)), torch.randn(3, 4)
+    results = [torch.vmap(torch.func.hessian(each))(x) for each in (model, patched_copy(model, recompute=True)[0])]
+    torch.testing.assert_close(*results)
+
+
+@nonlin.activation
+def serf(x, beta=1.0):
+    return x * m.erf(m.softplus(beta * x))
+
+
+@pytest.fixture
+def serf_class():
+    class Serf(nn.Module):
+        def __init__(self, limit=None):
+            super().__init__()
+            self.beta, self.limit = nn.Parameter(torch.linspace(0.5, 2, 4)), limit
+
+        def forward(self, x):
+            y = x * torch.erf(nn.functional.softplus(self.beta * x))
+            return y if self.limit is None else y.clamp(max=self.limit)
+
+    return Serf
+
+
+@pytest.mark.parametrize("replacement", [serf, lambda module, x: serf(x, module.beta)])
+def test_a_registered_class_is_replaced(serf_class, replacement):
+    class Doubled(serf_class):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    model, x = nn.Sequential(serf_class(), Doubled(), serf_class(limit=1000.0)), torch.randn(3, 4)
+    assert not nt.patch(model).replaced
+    assert nt.register(serf_class)(replacement) is replacement
+    twin, report = patched_copy(model)
+    assert [entry.name for entry in report.replaced] == ["0"]
+    assert ("2", "Serf", "the registered replacement gives other values than its forward") in report.skipped
+    assert kernels_in(twin(x)) == 1
+    assert_same(model, twin, x)
+
+
+def test_register_names_a_bad_argument():
+    with pytest.raises(TypeError, match=r"cls must be a subclass of nn.Module"):
+        nt.register(nn.ReLU(), nonlin.relu)
+    with pytest.raises(TypeError, match="replacement must be an activation or a function"):
+        nt.register(nn.ReLU, "relu")

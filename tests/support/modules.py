@@ -1,0 +1,127 @@
+"""Small models built from configs, and ways to compare a patched module with its original."""
+
+import copy
+
+import torch
+import transformers as hf
+
+import nonlin.torch
+
+_LANGUAGE = {
+    "vocab_size": 32,
+    "hidden_size": 16,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_T5 = {
+    "vocab_size": 32,
+    "d_model": 16,
+    "d_ff": 32,
+    "d_kv": 8,
+    "num_layers": 1,
+    "num_heads": 2,
+    "decoder_start_token_id": 0,
+}
+_DAC = {
+    "encoder_hidden_size": 4,
+    "decoder_hidden_size": 16,
+    "downsampling_ratios": [2, 2],
+    "n_codebooks": 1,
+    "codebook_size": 8,
+}
+
+# name: (builder, the class that must be replaced, its kernel)
+MODELS = {
+    "gpt2": (
+        lambda: hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=32, n_embd=16, n_layer=2, n_head=2)),
+        "NewGELUActivation",
+        "gelu (tanh)",
+    ),
+    "llama": (lambda: hf.LlamaForCausalLM(hf.LlamaConfig(**_LANGUAGE)), "LlamaMLP", "swiglu"),
+    "gemma": (lambda: hf.GemmaForCausalLM(hf.GemmaConfig(**_LANGUAGE, head_dim=8)), "GemmaMLP", "geglu (tanh)"),
+    "phi3": (lambda: hf.Phi3ForCausalLM(hf.Phi3Config(**_LANGUAGE)), "Phi3MLP", "swiglu"),
+    "mixtral": (lambda: hf.MixtralForCausalLM(hf.MixtralConfig(**_LANGUAGE)), "MixtralExperts", "swiglu"),
+    "apertus": (lambda: hf.ApertusForCausalLM(hf.ApertusConfig(**_LANGUAGE)).float(), "XIELUActivation", "xielu"),
+    "t5": (
+        lambda: hf.T5ForConditionalGeneration(hf.T5Config(**_T5, feed_forward_proj="gated-gelu")),
+        "T5DenseGatedActDense",
+        "geglu (tanh)",
+    ),
+    "dac": (lambda: hf.DacModel(hf.DacConfig(**_DAC)), "Snake1d", "snake"),
+    "mobilenet": (
+        lambda: hf.MobileNetV2ForImageClassification(hf.MobileNetV2Config(depth_multiplier=0.25)),
+        "ReLU6",
+        "hardtanh",
+    ),
+    "resnet": (
+        lambda: hf.ResNetForImageClassification(hf.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1])),
+        "ReLU",
+        "relu",
+    ),
+}
+
+
+def build(name):
+    torch.manual_seed(0)
+    return MODELS[name][0]().train()
+
+
+def loss_of(model):
+    """On the same batch, with the same dropout, at every call."""
+    torch.manual_seed(1)
+    if model.main_input_name == "pixel_values":
+        return model(torch.randn(2, 3, 64, 64), labels=torch.tensor([0, 1])).loss
+    if model.main_input_name == "input_values":
+        return model(torch.randn(2, 1, 256)).audio_values.square().mean()
+    tokens = torch.randint(3, 32, (2, 16))
+    return model(tokens, labels=tokens, use_cache=False).loss
+
+
+def gradients(loss, module, *inputs):
+    return torch.autograd.grad(loss, [*inputs, *module.parameters()], materialize_grads=True)
+
+
+def patched_copy(module, **options):
+    twin = copy.deepcopy(module)
+    return twin, nonlin.torch.patch(twin, **options)
+
+
+def kernels_in(y):
+    """How many of nonlin's activations autograd recorded on the way to y."""
+    seen, waiting = set(), [y.grad_fn]
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            waiting += [each for each, _ in node.next_functions]
+    return sum(getattr(getattr(node, "_forward_cls", None), "__module__", "").startswith("nonlin") for node in seen)
+
+
+def saved_bytes(module, run):
+    """Of the distinct storages that autograd keeps while `run` runs, the module's parameters aside."""
+    storages = {}
+
+    def pack(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        run()
+    weights = {each.untyped_storage().data_ptr() for each in module.parameters()}
+    return sum(storage.nbytes() for address, storage in storages.items() if address not in weights)
+
+
+def assert_same(module, twin, x, **tolerances):
+    """The output and every gradient."""
+    results = []
+    for each in (twin, module):
+        torch.manual_seed(2)
+        leaf = x.clone().requires_grad_()
+        y = each(leaf.clone())
+        results.append((y, *gradients((y * torch.rand(y.shape)).sum(), each, leaf)))
+    torch.testing.assert_close(*results, **tolerances)
