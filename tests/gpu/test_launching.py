@@ -87,6 +87,13 @@ def test_a_launch_goes_to_the_tensors_device_and_its_current_stream(gpus):
     assert call(0, 8, 68, 0.5, 128) == (0, 80, "function on 0", 700, (1, 1, 1), (68, 0.5, 128, 8), {2: 16})
 
 
+def test_a_gpu_that_triton_cannot_serve_is_declined(gpus, monkeypatch):
+    assert frontend._has_triton.__wrapped__(True)
+    monkeypatch.setattr(gpus, "get_current_target", lambda: triton.backends.compiler.GPUTarget("unheard of", 1, 32))
+    with pytest.warns(UserWarning, match="Triton cannot start"):
+        assert not frontend._has_triton.__wrapped__(True)
+
+
 def test_an_empty_tensor_launches_nothing(gpu, monkeypatch):
     monkeypatch.setattr(Launch, "run", None)
     x, weight = gpu.put(np.empty((0, 3), np.float32)), gpu.put(np.ones(3, np.float32))

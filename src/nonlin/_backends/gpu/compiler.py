@@ -67,3 +67,9 @@ def launcher(source: Source, aligned: Aligned, programs: int, device: int) -> Ca
             _loaded[key] = build(source, aligned, triton.runtime.driver.active.get_current_target())
         launch: Callable[..., None] = _loaded[key][programs, 1, 1]  # loads the code, the first time
         return launch
+
+
+def check_toolchain() -> None:
+    """Raises if Triton cannot serve the current device: its launcher needs a C compiler, and the GPU may be too old."""
+    nothing = Source("nonlin_probe", "def nonlin_probe():\n    pass\n", ())
+    build(nothing, (), triton.runtime.driver.active.get_current_target())

@@ -3,6 +3,7 @@
 It gets the very integers that a GPU launch would, typed by the same signature.
 """
 
+import ctypes
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,6 +19,9 @@ from nonlin._backends.gpu.compiler import LOCK, Aligned, define, multiples
 from nonlin._backends.gpu.source import Source
 
 _SCALARS = {"fp64": np.float64, "i32": np.int32, "u32": np.uint32, "i64": np.int64}
+_ELEMENTS = {name: name for name in ("fp16", "bf16", "fp32", "fp64")} | {
+    f"{short}{bits}": f"{long}{bits}" for short, long in (("i", "int"), ("u", "uint")) for bits in (8, 16, 32, 64)
+}
 
 
 @cache
@@ -34,29 +38,33 @@ def _argument(type_: str, value: float) -> Any:
     return tl.tensor(interpreter.TensorHandle(np.array([value], _SCALARS.get(type_, np.uint64)), dtype), dtype)
 
 
-_ELEMENTS = {name: name for name in ("fp16", "bf16", "fp32", "fp64")} | {
-    f"{short}{bits}": f"{long}{bits}" for short, long in (("i", "int"), ("u", "uint")) for bits in (8, 16, 32, 64)
-}
+def _cast(value: Any, target: Any) -> Any:
+    """The interpreter truncates to bfloat16 and mishandles its subnormals. Hardware rounds to nearest even."""
+    if value.dtype.scalar == tl.bfloat16:
+        value = interpreter.TensorHandle(value.data.view(ml_dtypes.bfloat16).astype(np.float32), tl.float32)
+    if target.scalar == tl.bfloat16:
+        return interpreter.TensorHandle(value.data.astype(ml_dtypes.bfloat16).view(np.uint16), tl.bfloat16)
+    return interpreter.InterpreterBuilder.cast_impl(interpreter.interpreter_builder, value, target)
+
+
+def _fma(a: Any, b: Any, c: Any) -> Any:
+    """For older interpreters, which round the product."""
+    name, real = ("fmaf", ctypes.c_float) if c.data.itemsize == 4 else ("fma", ctypes.c_double)
+    fma = ctypes.CFUNCTYPE(real, real, real, real)((name, ctypes.CDLL("libm.so.6")))
+    return interpreter.TensorHandle(np.frompyfunc(fma, 3, 1)(a.data, b.data, c.data).astype(c.data.dtype), c.dtype)
 
 
 @contextmanager
-def _exact_bfloat16() -> Iterator[None]:
-    """The interpreter truncates to bfloat16 and mishandles its subnormals. Hardware rounds to nearest even."""
-    builder = interpreter.interpreter_builder
-    inexact = builder.cast_impl
-
-    def cast(value: Any, target: Any) -> Any:
-        if value.dtype.scalar == tl.bfloat16:
-            value = interpreter.TensorHandle(value.data.view(ml_dtypes.bfloat16).astype(np.float32), tl.float32)
-        if target.scalar == tl.bfloat16:
-            return interpreter.TensorHandle(value.data.astype(ml_dtypes.bfloat16).view(np.uint16), tl.bfloat16)
-        return inexact(value, target)
-
-    builder.cast_impl = cast
+def _as_hardware_rounds() -> Iterator[None]:
+    corrections: dict[str, Any] = {"cast_impl": _cast}
+    if not hasattr(interpreter._interpreter, "fma_fp32"):
+        corrections["create_fma"] = _fma
+    vars(interpreter.interpreter_builder).update(corrections)
     try:
         yield
     finally:
-        del builder.cast_impl
+        for name in corrections:
+            delattr(interpreter.interpreter_builder, name)
 
 
 def launcher(source: Source, aligned: Aligned, programs: int) -> Callable[..., None]:
@@ -67,7 +75,7 @@ def launcher(source: Source, aligned: Aligned, programs: int) -> Callable[..., N
         if any(values[k] % multiple for k, multiple in multiples(source, aligned).items()):
             raise AssertionError(f"misaligned arguments {values} for {source.parameters}")
         arguments = [_argument(each.type, value) for each, value in zip(source.parameters, values, strict=True)]
-        with LOCK, _exact_bfloat16(), np.errstate(all="ignore"), warnings.catch_warnings():
+        with LOCK, _as_hardware_rounds(), np.errstate(all="ignore"), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "All-NaN slice", RuntimeWarning)  # from a maximum
             _function(source)[(programs,)](*arguments)
 

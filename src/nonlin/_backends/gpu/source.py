@@ -131,8 +131,7 @@ class _Kernel:
         if not vote or rare is FALSE or _length(general) - _length([*usual, rare]) < _WORTH_A_VOTE:
             compute(general)
             return
-        terms = [term for term in topological([rare], lambda e: e.args if e.op == "or" else ()) if term.op != "or"]
-        found = " | ".join(self.in_any_lane(term, values) for term in terms)
+        found = " | ".join(self.in_any_lane(term, values) for term in self.program.rare_conditions)
         found = self.let(f"({found}).to(tl.int32)")
         for axis in reversed(range(len(self.tiling.shape) - 1)):
             found = self.let(f"tl.reduce({found}, {axis}, larger)")

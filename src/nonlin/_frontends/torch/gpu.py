@@ -21,10 +21,10 @@ Tensor = torch.Tensor
 @cache
 def _has_triton(on_device: bool) -> bool:
     try:
-        triton = importlib.import_module("triton")
-        importlib.import_module("nonlin._backends.gpu.compiler")
+        importlib.import_module("triton")
+        compiler = importlib.import_module("nonlin._backends.gpu.compiler")
         if on_device:
-            triton.runtime.driver.active.get_current_target()  # builds Triton's launcher, which takes a C compiler
+            compiler.check_toolchain()
     except Exception as error:
         missing = isinstance(error, ModuleNotFoundError) and error.name == "triton"
         reason = "is not installed (it is the extra nonlin[triton])" if missing else f"cannot start ({error!r})"
