@@ -22,7 +22,9 @@ def original_class(cls: type) -> Any:
 
 def follow(module: Any, path: Path) -> Any:
     for name in path:
-        module = getattr(module, name, ABSENT)
+        # A child is looked for first, since nn.Module gets to it only after a failed lookup, at thrice the cost.
+        child = module._modules.get(name) if isinstance(module, nn.Module) else None
+        module = getattr(module, name, ABSENT) if child is None or hasattr(type(module), name) else child
     return module
 
 
@@ -38,7 +40,7 @@ def fingerprint(value: Any) -> Hashable:
     if kind in CONSTANTS:
         return kind, value
     if isinstance(value, nn.Module):
-        kind = original_class(kind)
+        kind = kind.__dict__.get(ORIGINAL, kind)
         return kind, kind.forward
     if isinstance(value, Tensor):
         return Tensor

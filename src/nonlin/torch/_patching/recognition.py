@@ -9,7 +9,7 @@ from torch import nn
 
 from nonlin.torch._patching import region
 from nonlin.torch._patching.guards import Path, fingerprints, original_class
-from nonlin.torch._patching.program import Program
+from nonlin.torch._patching.program import Program, program_for
 from nonlin.torch._patching.purity import Refusal, isolated, refuse
 from nonlin.torch._patching.tracing import Trace
 
@@ -39,7 +39,7 @@ class Verdicts:
     def of(self, module: nn.Module) -> Verdict:
         for paths, states in tuple(self._known.items()):
             verdict = states.get(fingerprints(module, paths))
-            if verdict and all(namespace.get(name) is value for namespace, name, value in verdict.globals):
+            if verdict and (not verdict.globals or all(space.get(name) is old for space, name, old in verdict.globals)):
                 return verdict
         if sum(map(len, tuple(self._known.values()))) >= _MOST_STATES:
             return Verdict(None, "its attributes have had too many different values")
@@ -73,4 +73,4 @@ def _judge(trace: Trace, cls: type) -> Verdict:
     (route, found), *others = routes
     bare = not others and len(found.entries) == 1 and found.steps == route.steps[2:-1]
     kernels = " or ".join(dict.fromkeys(str(found.kernel) for _, found in routes))
-    return Verdict(Program(routes), kernels, tuple(trace.inlined), bare)
+    return Verdict(program_for(routes), kernels, tuple(trace.inlined), bare)
