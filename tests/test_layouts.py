@@ -1,5 +1,8 @@
 """A result depends on values and dtype alone: not on length, position, strides, threads or the library."""
 
+import tracemalloc
+from functools import partial
+
 import numpy as np
 import pytest
 from support.cases import DTYPES
@@ -124,6 +127,31 @@ def test_each_gradient_is_summed_to_its_own_shape(place, shapes, order):
         expected = (g * terms).sum(tuple(k for k, size in enumerate(padded) if size == 1)).reshape(shape)
         assert got.shape == shape
         np.testing.assert_allclose(place.get(got), expected, rtol=1e-11, atol=1e-12)
+
+
+def test_a_transposed_operand_in_tiles(place):
+    x, g, alpha = draw((2, 64, 96)), draw((2, 96, 64), seed=1).transpose(0, 2, 1), draw((64, 1), seed=2)
+    dx, dalpha = map(place.get, nonlin.elu.grad(*map(place.put, (g, x, alpha)), wrt=("x", "alpha")))
+    assert same_bits(dx, plainly(nonlin.elu.grad, g, x, alpha))
+    np.testing.assert_allclose(dalpha, (g * np.expm1(np.minimum(x, 0.0))).sum((0, 2))[:, None], atol=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(400_001,), (3, 150_000), (700, 1, 600)], ids=str)
+def test_a_sum_nearly_as_large_as_the_input_needs_no_large_temporary(shape):
+    x, alpha, clip = draw((2, *shape)), np.abs(draw(shape, seed=1)) + np.float32(0.5), np.array(2, np.float32)
+    grad = partial(nonlin.scaled_softplus.grad, x, x, alpha, clip)
+    grad(wrt=("alpha", "x", "clip"))
+    tracemalloc.start()
+    try:
+        dalpha, dx, dclip = grad(wrt=("alpha", "x", "clip"))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak - dalpha.nbytes - dx.nbytes < x.nbytes / 4
+    terms = plainly(nonlin.scaled_softplus.grad, x, x, alpha, clip, wrt="alpha")
+    assert same_bits(dalpha, terms.sum(0, np.float64).astype(np.float32))
+    assert same_bits(dx, grad())
+    assert same_bits(dclip, grad(wrt="clip"))
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)

@@ -69,6 +69,11 @@ def _times(k: Expr, tangent: Expr) -> Expr:
     return _linear(lambda live: apply("times", k, live), tangent)
 
 
+def _vanishing(y: Expr, tangent: Expr) -> Expr:
+    """y·tangent for a quotient y, which is 0 where its divisor, and with it the tangent, has overflowed."""
+    return product(y, tangent) if _split(tangent)[1].op == "const" else _times(y, tangent)
+
+
 def _sign(x: Expr) -> Expr:
     return select(x > 0, 1, select(x < 0, -1, p.stop(x)))
 
@@ -103,7 +108,7 @@ _RULES: dict[str, Callable[..., Expr]] = {
     "times":        lambda y, k, x, dk, dx: total(product(dk, x), _times(k, dx)),
     "times_plus":   lambda y, k, x, c, dk, dx, dc: total(product(dk, x), _times(k, dx), dc),
     "fma":          lambda y, a, b, c, da, db, dc: total(product(da, b), product(a, db), dc),
-    "div":          lambda y, a, b, da, db: _over(total(da, _minus(product(y, db))), b),
+    "div":          lambda y, a, b, da, db: _over(total(da, _minus(_vanishing(y, db))), b),
     "neg":          lambda y, x, dx: _minus(dx),
     "abs":          lambda y, x, dx: product(_sign(x), dx),
     "floor":        lambda y, x, dx: ZERO,

@@ -27,6 +27,8 @@ class Way(Enum):
     ROW = "contiguous or constant along each row, which the kernel takes where it lies"
     COPY = "contiguous along each row, through a buffer"
     FILL = "constant along each row, through a buffer"
+    CYCLE = "the same in every row, through a buffer that is filled once"
+    COLUMNS = "transposed, in tiles whose blocks are whole rows: gathered a column at a time"
     STRIDED = "any other step, through a buffer"
 
 
@@ -38,11 +40,11 @@ class Route(NamedTuple):
 
     @property
     def buffered(self) -> bool:
-        return self.way in (Way.COPY, Way.FILL, Way.STRIDED)
+        return self.way in (Way.COPY, Way.FILL, Way.COLUMNS, Way.STRIDED)
 
     @property
     def tracked(self) -> bool:
-        return self.buffered or self.way is Way.ROW
+        return self.buffered or self.way in (Way.ROW, Way.CYCLE)
 
 
 def geometry(kernel: int, sizes: Sequence[int], strides: Sequence[Sequence[int]], shares: Sequence[int]) -> list[int]:
@@ -100,20 +102,25 @@ class _Walker:
         slots, position = f.buffer(WORD * len(routes)), f.variable(start)
         gathered = [k for k in self.buffers if not routes[k].written]
         scattered = [k for k in self.buffers if routes[k].written]
-        ahead = _Cursor(self, [k for k, route in enumerate(routes) if route.tracked and k not in scattered], start)
+        ahead = _Cursor(self, [k for k, route in enumerate(routes) if route.way is Way.ROW or k in gathered], start)
         behind = _Cursor(self, scattered, start)
         for k, route in enumerate(routes):
             if route.buffered or route.way is Way.FIXED:
                 slots[k] = self.buffers.get(k, self.bases[k])
+        cycles = {k: self.cycle(k) for k, route in enumerate(routes) if route.way is Way.CYCLE}
         with f.loop(lambda: position < stop):
-            count = (stop - position).at_most(BLOCK) if self.buffers else stop - position
+            count = (stop - position).at_most(BLOCK) if self.buffers or cycles else stop - position
             if not self.packed:
                 count = count.at_most(ahead.left_in_row())
             for k, route in enumerate(routes):
                 if route.way is Way.ROW:
                     slots[k] = ahead.address(k)
+                elif route.way is Way.CYCLE:
+                    slots[k] = cycles[k] + position % self.sizes[-1] * route.size
                 elif route.way in (Way.FLAT, Way.BITS):
                     slots[k] = self.bases[k] + (position * route.size if route.way is Way.FLAT else position // 8)
+                elif route.way is Way.COLUMNS:
+                    self.gather_columns(k, ahead.address(k), count // self.sizes[-1])
             if gathered or not self.packed:
                 with self.runs(ahead, count) as (done, length):
                     for k in gathered:
@@ -125,6 +132,17 @@ class _Walker:
                         self.scatter(k, self.buffers[k] + done * routes[k].size, behind.address(k), length)
             position.add(count)
         return f.module.text()
+
+    def cycle(self, k: int) -> Word:
+        """A buffer with the operand's one row, repeated far enough for a block to start anywhere in the first."""
+        f, size = self.f, self.routes[k].size
+        buffer, row = f.buffer(3 * BLOCK * size), self.sizes[-1] * size
+        _move(f, self.bases[k], self.strides[k][-1], buffer, size, self.sizes[-1], size)
+        filled = f.variable(0)
+        with f.loop(lambda: filled < BLOCK * size):
+            _copy(f, buffer, buffer + filled + row, row, size)
+            filled.add(row)
+        return buffer
 
     @contextmanager
     def runs(self, cursor: _Cursor, count: Word) -> Iterator[tuple[Word, Word]]:
@@ -146,8 +164,13 @@ class _Walker:
             with f.loop(lambda: at < end):
                 f.store(chunk, at)
                 at.add(_CHUNK)
-        else:
+        elif way is Way.STRIDED:
             _move(f, source, self.strides[k][-1], buffer, size, length, size)
+
+    def gather_columns(self, k: int, source: Word, rows: Word) -> None:
+        f, size, (*_, down, across) = self.f, self.routes[k].size, self.strides[k]
+        with f.steps(column := f.variable(0), self.sizes[-1]):
+            _move(f, source + column * across, down, self.buffers[k] + column * size, self.sizes[-1] * size, rows, size)
 
     def scatter(self, k: int, buffer: Word, target: Word, length: Word) -> None:
         f, (way, size, _, summed) = self.f, self.routes[k]

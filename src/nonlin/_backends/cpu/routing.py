@@ -1,0 +1,90 @@
+"""Choose the order of the loops, and the way that each operand takes to the kernel."""
+
+from math import prod
+from typing import NamedTuple
+
+from nonlin._backends.cpu.kernel import Port
+from nonlin._backends.cpu.walker import BLOCK, Route, Way
+from nonlin._kernels import dtypes
+from nonlin._kernels.dtypes import DType
+from nonlin._kernels.layout import Access, Loops, Shape
+
+_SHORT_ROW = 64  # elements; below this a call of the kernel costs more than copying the row
+_TILE = 32  # elements along each side, for a transposed operand; a block is half a tile
+_CACHE_LINE = 64
+
+
+class Routing(NamedTuple):
+    packed: bool  # several rows go to the kernel at once
+    routes: tuple[Route, ...]  # of the reads, then the writes
+    reads: tuple[Port, ...]
+    writes: tuple[Port, ...]
+
+
+def _has_mask(loops: Loops) -> bool:
+    return any(access.dtype is dtypes.MASK for access in loops.reads + loops.writes)
+
+
+def _is_transposed(access: Access) -> bool:
+    return 0 < abs(access.strides[-2]) < _CACHE_LINE <= abs(access.strides[-1])
+
+
+def tiled(loops: Loops) -> Loops:
+    """Walk the two inner loops in square tiles if an operand is transposed, so that its cache lines are used up
+    before they are evicted. That is worst, and tiles fit evenly, when the sizes are powers of two."""
+    if len(loops.sizes) < 2 or _has_mask(loops) or any(size % _TILE for size in loops.sizes[-2:]):
+        return loops
+    if not any(map(_is_transposed, loops.reads + loops.writes)):
+        return loops
+
+    def retraced(access: Access) -> Access:
+        *outer, row, column = access.strides
+        return access._replace(strides=(*outer, _TILE * row, _TILE * column, row, column))
+
+    *outer, rows, columns = loops.sizes
+    sizes = (*outer, rows // _TILE, columns // _TILE, _TILE, _TILE)
+    return Loops(sizes, tuple(map(retraced, loops.reads)), tuple(map(retraced, loops.writes)), loops.results)
+
+
+def _way(access: Access, sizes: Shape, *, packed: bool, written: bool) -> Way:
+    size, step = dtypes.FLOAT64.size if access.summed else access.dtype.size, access.strides[-1]
+    if not access.summed:
+        if access.dtype is dtypes.MASK:
+            return Way.BITS
+        if not written and not any(access.strides):
+            return Way.FIXED
+        if prod(sizes) == 1 or all(each == size * prod(sizes[k + 1 :]) for k, each in enumerate(access.strides)):
+            return Way.FLAT
+        if packed and not written and not any(access.strides[:-1]) and 0 < sizes[-1] <= BLOCK:
+            return Way.CYCLE
+    if step not in (0, size):
+        return Way.COLUMNS if not written and sizes[-2:] == (_TILE, _TILE) and _is_transposed(access) else Way.STRIDED
+    return Way.ROW if not (packed or access.summed) else Way.COPY if step else Way.FILL
+
+
+def _packs_rows(loops: Loops) -> bool:
+    """A row that is short, or ends in a costly tail, is better copied; one that does not start on a whole vector of
+    a mask has to be. And when nothing has to be copied for it, packing is free."""
+    row = loops.sizes[-1]
+    if len(loops.sizes) == 1:
+        return False
+    if row < _SHORT_ROW or (row % 32 != 0 and (_has_mask(loops) or row < 4 * _SHORT_ROW)):
+        return True
+    ways = {_way(each, loops.sizes, packed=True, written=False) for each in loops.reads}
+    ways |= {_way(each, loops.sizes, packed=True, written=True) for each in loops.writes if not each.summed}
+    return Way.CYCLE in ways and ways <= {Way.CYCLE, Way.FLAT, Way.FIXED, Way.BITS}
+
+
+def route(loops: Loops, compute: DType) -> Routing:
+    packed = _packs_rows(loops)
+    routes, reads, writes = [], [], []
+    for access in loops.reads:
+        way = _way(access, loops.sizes, packed=packed, written=False)
+        routes.append(Route(way, access.dtype.size))
+        reads.append(Port(access.dtype, uniform=way is Way.FIXED or (way is Way.ROW and not access.strides[-1])))
+    for access in loops.writes:
+        writes.append(Port(compute if access.summed else access.dtype))
+        routes.append(
+            Route(_way(access, loops.sizes, packed=packed, written=True), writes[-1].dtype.size, True, access.summed)
+        )
+    return Routing(packed, tuple(routes), tuple(reads), tuple(writes))
