@@ -24,7 +24,8 @@ LOCK = ForkSafeLock()
 
 # No contraction of a·b + c, and subnormals kept in libdevice. A backend ignores the options that it does not know.
 _OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False, "sanitize_overflow": False, "num_stages": 1}
-_COMBINERS = {"add": "a + b", "larger": "tl.maximum(a, b)"}
+# A maximum that passes over NaN would, on AMD, also drop the number beside a signalling one.
+_COMBINERS = {"add": "a + b", "larger": "tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)"}
 
 # Never evicted: Triton unloads a kernel that is collected, and a CUDA graph may still refer to it.
 _loaded: dict[tuple[Source, Aligned, int], Any] = {}

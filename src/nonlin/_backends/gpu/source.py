@@ -141,11 +141,11 @@ class _Kernel:
             compute(general)
 
     def in_any_lane(self, condition: Expr, values: Values) -> str:
-        """For a bound, the lanes' maximum takes one instruction an element. Like the comparison, it passes over NaN."""
+        """For a bound, the lanes' maximum takes one instruction an element. A NaN may count, which is harmless."""
         is_bound = condition.op == "lt" and condition.args[0].op == "const"
         bound, value = condition.args if is_bound else (ZERO, real(condition))
         largest = f"tl.reduce({self.evaluate([value], values)[0]}, {len(self.tiling.shape) - 1}, larger)"
-        return self.let(f"{largest} > {self.ops.constant(bound.attr, self.tiling.shape[:-1])}")
+        return self.let(f"~({largest} <= {self.ops.constant(bound.attr, self.tiling.shape[:-1])})")
 
 
 class _Map(_Kernel):
