@@ -68,6 +68,7 @@ def test_an_abandoned_graph_is_freed_without_the_collector(x):
         lambda y: (y[0].zero_(), y[1].sin())[1],
         lambda y: torch.view_as_complex(y.unflatten(-1, (4, 2))).conj().sin().abs(),
         lambda y: nonlin.mish(y).sin(),
+        lambda y: nonlin.mish(torch.unsafe_chunk(y + 0, 2, -1)[1], inplace=True).sin(),
         lambda y: nonlin.swiglu(y).sin(),
         lambda y: nonlin.relu(y).sin() + nonlin.relu6(y).sin() + nonlin.silu(y + 0, inplace=True).sin(),
     ],

@@ -100,8 +100,8 @@ class _Scope:
 
     def observe(self, scheme: Scheme, args: Sequence[Any], y: Tensor) -> None:
         """There is no recipe where the inputs went to hooks further in, or are recipes themselves."""
-        if scheme.save != "input" or type(y) is not Tensor:
-            return
+        if scheme.save != "input" or type(y) is not Tensor or y.untyped_storage().nbytes() != y.nbytes:
+            return  # the last is an in-place result in part of a buffer, which a recipe could not lay out again
         saved = [self._saved(arg) if isinstance(arg, Tensor) else arg for arg in args]
         if any(each is None for each in saved):
             return

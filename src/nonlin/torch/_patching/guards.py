@@ -34,7 +34,7 @@ def is_constant(value: Any) -> bool:
     return all(map(is_constant, value)) if type(value) is tuple else isinstance(value, (*CONSTANTS, *CODE))
 
 
-def fingerprint(value: Any) -> Hashable:
+def fingerprint(value: Any) -> Any:
     """All that a trace can learn from reading an attribute, short of reading further into it."""
     kind: Any = type(value)
     if kind in CONSTANTS:
