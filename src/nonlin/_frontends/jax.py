@@ -42,6 +42,7 @@ class JaxLibrary(Library):
 
 JAX = JaxLibrary(jnp)
 _TANGENT = variable("t[jax]")
+_name = cache(str)  # NumPy builds a dtype's name anew each time, in Python
 
 
 def _flat(slope: Expr, numbers: Sequence[Expr]) -> Expr:
@@ -84,12 +85,13 @@ def _formula(call: Evaluation, roots: tuple[Expr, ...], leaves: Sequence[Expr], 
     return formula
 
 
-@derived
 def _function(op: Op, numbers: tuple[int, ...]) -> Callable[..., Sequence[Any]]:
     """The op, with Python numbers at the positions `numbers`."""
     constants = [op.inputs[position] for position in numbers if position in op.parameters]
 
-    def run(*args: Any) -> list[Any]:
+    def run(*given: Any) -> list[Any]:
+        compute = dtypes.compute_type(JAX.dtype_of(given[0]), high=op.high)
+        args = [JAX.cast(arg, compute) if position in numbers else arg for position, arg in enumerate(given)]
         call = Evaluation(op, args, JAX)
         inputs = call.inputs(range(len(args)))
         return call.results(_formula(call, call.roots, list(inputs), constants)(*inputs.values()))
@@ -97,6 +99,17 @@ def _function(op: Op, numbers: tuple[int, ...]) -> Callable[..., Sequence[Any]]:
     run.__name__ = op.name
     # The checkpoint makes the backward pass keep the arguments as they were given, not their slopes in float32.
     return jax.jit(jax.checkpoint(run, prevent_cse=False))
+
+
+@derived
+def _prepared(op: Op, names: tuple[str | None, ...]) -> tuple[DType, Callable[..., Sequence[Any]]]:
+    """The result's dtype and the function, for arrays of these dtypes. A Python number has None."""
+    return tensor_type(op, names), _function(op, tuple(k for k, name in enumerate(names) if name is None))
+
+
+def _scalar(value: float, result: DType) -> Any:
+    """A run-time argument that does not overflow JAX's default integer, and has one type however it was written."""
+    return float(value) if result.kind == "float" else numpy_dtype(result).type(as_bound(value, result))
 
 
 def _on_host(array: Any) -> Any:
@@ -115,25 +128,15 @@ class JaxFrontend(ImmutableFrontend):
         return jnp.asarray(array, jnp.promote_types(like.dtype, jnp.float32))
 
     def compute(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
-        numbers = tuple(position for position, arg in enumerate(args) if isinstance(arg, int | float))
-        result = tensor_type(op, [None if k in numbers else _name(arg.dtype) for k, arg in enumerate(args)])
-        compute = dtypes.compute_type(result, high=op.high)
-        if op.high and compute is dtypes.FLOAT64 and not jax.config.read("jax_enable_x64"):
+        names = tuple([None if isinstance(arg, int | float) else _name(arg.dtype) for arg in args])
+        result, function = _prepared(op, names)
+        if op.high and result.kind == "float" and not jax.config.read("jax_enable_x64"):
             raise ValueError(
                 f"{op.name}: precision='high' computes in float64, which JAX has only after "
                 "jax.config.update('jax_enable_x64', True)"
             )
         check_parameters(op, args, result, _on_host)
-        if numbers:
-            args = [_scalar(arg, compute) if k in numbers else arg for k, arg in enumerate(args)]
-        return _function(op, numbers)(*args)
+        return function(*[arg if name else _scalar(arg, result) for arg, name in zip(args, names, strict=True)])
 
-
-def _scalar(value: float, compute: DType) -> Any:
-    with np.errstate(over="ignore"):
-        return numpy_dtype(compute).type(value if compute.kind == "float" else as_bound(value, compute))
-
-
-_name = cache(str)  # NumPy builds a dtype's name anew each time, in Python
 
 FRONTEND = JaxFrontend()

@@ -31,6 +31,11 @@ def _addresses(values: Sequence[Any]) -> list[Any]:
     return [_word_at(id(each) + _DATA_OFFSET).value if type(each) is np.ndarray else each for each in values]
 
 
+def _key(values: Sequence[Any]) -> tuple[Any, ...]:
+    """No plan is ever stored for a subclass."""
+    return tuple([(each.dtype, each.shape, each.strides) if type(each) is np.ndarray else type(each) for each in values])
+
+
 def _operand(value: Any, label: str) -> Operand:
     if not isinstance(value, np.ndarray):
         return NUMBER
@@ -104,8 +109,7 @@ class NumPyFrontend(Frontend):
         if out:
             _check_writable(op, out)
             given = (*args, *out)
-        key = tuple([(a.dtype, a.shape, a.strides) if type(a) is np.ndarray else type(a) for a in given])
-        found = op.plans.get(key)
+        found = op.plans.get(key := _key(given))
         if found is None:
             if any(map(numpy_subclasses.is_subclassed, given)):
                 return numpy_subclasses.apply(self, op, args, out)
@@ -123,6 +127,30 @@ class NumPyFrontend(Frontend):
             plan.aliasing.check(values)
         plan.run(values, self._team)
         return results
+
+    def prepare(self, op: Op, kinds: Sequence[type], save: str | None, inplace: bool) -> Callable[..., Any]:
+        """The commonest call, on one plain array and numbers, goes from the array's layout straight to its kernel."""
+        general = super().prepare(op, kinds, save, inplace)
+        if inplace or kinds[0] is not np.ndarray or not {float, int}.issuperset(kinds[1:]):
+            return general
+        plans, checked, team, rest = op.plans, bool(op.requirements), self._team, tuple(kinds[1:])
+
+        def call(x: Any, *numbers: float) -> Any:
+            found = plans.get(((x.dtype, x.shape, x.strides), *rest))
+            if found is None:
+                return general(x, *numbers)
+            plan, (allocate,) = found
+            if checked:
+                requirements.check(op, (x, *numbers), plan.results[0].dtype is dtypes.FLOAT64, NUMPY)
+            y = allocate()
+            source, target = _word_at(id(x) + _DATA_OFFSET).value, _word_at(id(y) + _DATA_OFFSET).value
+            if plan.is_simple:
+                plan.launch(plan.pack(plan.address, 1, 0, source, *numbers, target))
+            else:
+                plan.run((source, *numbers, target), team)
+            return y
+
+        return call
 
     def _apply_indirectly(self, op: Op, args: Sequence[Any], out: Sequence[Any]) -> Sequence[Any]:
         """For what kernels cannot read: the other byte order, or any array on a host that cannot run them."""

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from nonlin._backends.portable.expand import expand
@@ -27,8 +28,8 @@ class _Steps:
     def __init__(self, roots: Sequence[Expr], compute: DType, result: DType, lacks: frozenset[str]) -> None:
         self._compute, self._result = compute, result
         real = compute.kind == "float"
-        wide = precision.FLOAT64 if result is compute else precision.HIGH
-        accuracy = wide if compute is dtypes.FLOAT64 else precision.FLOAT32
+        accuracy = precision.FLOAT64 if compute is dtypes.FLOAT64 else precision.FLOAT32
+        accuracy = replace(accuracy, has_spare_bits=result is not compute)
         self._roots = expand(roots, accuracy, lacks) if real else values_only(roots)
         self._order = topological(self._roots, evaluated_arguments)
         self._constants = {e: accuracy.round(e.attr) if real else e.attr for e in self._order if e.op == "const"}
