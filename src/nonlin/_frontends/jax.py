@@ -26,8 +26,12 @@ from nonlin._kernels.dtypes import DType
 from nonlin._kernels.op import Op, derived
 
 
+def _words(array: Any) -> Any:
+    return jax.lax.bitcast_convert_type(array, f"int{8 * array.dtype.itemsize}")
+
+
 class JaxLibrary(Library):
-    lacks = frozenset({"expm1", "log1p"})  # XLA's own are slower than a polynomial
+    lacks = frozenset({"exp", "expm1", "log1p"})  # XLA's own are slower than a polynomial
 
     def dtype_of(self, array: Any) -> DType:
         return dtypes.BY_NAME[array.dtype.name]
@@ -36,8 +40,13 @@ class JaxLibrary(Library):
         return jax.lax.convert_element_type(value, numpy_dtype(dtype))
 
     def truncate(self, array: Any) -> Any:
-        words = jax.lax.bitcast_convert_type(array, f"int{8 * array.dtype.itemsize}")
-        return jax.lax.bitcast_convert_type(words & upper_half_mask(array.dtype.itemsize), array.dtype)
+        return jax.lax.bitcast_convert_type(_words(array) & upper_half_mask(array.dtype.itemsize), array.dtype)
+
+    def power_of_two(self, whole: Any) -> Any:
+        """The sum leaves the biased exponent in the lowest bits."""
+        info = np.finfo(whole.dtype)
+        biased = whole + (1.5 * 2.0**info.nmant + info.maxexp - 1)
+        return jax.lax.bitcast_convert_type(_words(biased) << info.nmant, whole.dtype)
 
 
 JAX = JaxLibrary(jnp)

@@ -56,6 +56,8 @@ class _Steps:
                 return library.cast(library.cast(args[0], self._result), self._compute)
             case "truncate":
                 return library.truncate(*args)
+            case "power_of_two":
+                return library.power_of_two(*args)
             case "native":
                 return library.function(expr.attr)(*args)
             case "select" | "abs":

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from nonlin._backends.portable.functions import Functions, native
+from nonlin._backends.portable.exponential import native
+from nonlin._backends.portable.functions import Functions
 from nonlin._backends.portable.split import Rounded, Split
 from nonlin._ir.expr import MINUS_ONE, ONE, Expr, select
 from nonlin._ir.primitives import SCALED

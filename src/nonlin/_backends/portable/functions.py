@@ -7,35 +7,26 @@ intermediate value may underflow where the result does not.
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
-from typing import NamedTuple
 
+from nonlin._backends.portable.exponential import (
+    Exponential,
+    expm1_from_polynomial,
+    from_native,
+    from_polynomial,
+    native,
+    polynomial,
+)
 from nonlin._backends.portable.split import Rounded, Split
-from nonlin._ir.expr import ONE, ZERO, Expr, apply, const, real, select
+from nonlin._ir.expr import ONE, ZERO, Expr, const, select
 from nonlin._ir.primitives import SQRT2
 from nonlin._numerics import coefficients
-from nonlin._numerics.exponential import far_limit, near_limit
+from nonlin._numerics.exponential import far_limit
 from nonlin._numerics.machine import at_most
 from nonlin._numerics.precision import Precision
 
 
-def native(name: str, *args: Expr) -> Expr:
-    """A call of the library's own function."""
-    return apply("native", *args, attr=name)
-
-
-class _Exponential(NamedTuple):
-    """eᵘ = head·rest. Far from 0 each of the two is e^(u/2), so that a factor can lift the result into range."""
-
-    head: Expr
-    rest: Expr = ONE
-
-    def times(self, a: Expr, head: Expr | None = None) -> Expr:
-        """a·eᵘ, in which a vanished exponential wins over an infinite factor. `head` replaces the exponential's."""
-        lifted = a * self.rest
-        if a.op != "const" and self.rest is not ONE:
-            lifted = select(self.rest == 0, 0, lifted)
-        return lifted * (self.head if head is None else head)
+def _corrected(expm1: Expr, lost: Expr) -> Expr:
+    return expm1 if lost is ZERO else expm1 * (1 + lost) + lost
 
 
 @dataclass(frozen=True)
@@ -45,26 +36,14 @@ class Functions:
     has_factors: bool  # some exponential is multiplied by more than a sign, so all are split, and stay shared
 
     def _polynomial(self, x: Expr, table: Mapping[str, Sequence[float]]) -> Expr:
-        """The even and the odd terms are separate chains, since a fused loop waits on the longest."""
+        return polynomial(x, table[self.precision.name])
 
-        def horner(terms: Sequence[float]) -> Expr:
-            return reduce(lambda value, term: value * (x * x) + term, reversed(terms[:-1]), real(terms[-1]))
+    def _exponential(self, u: Rounded, *, decaying: bool) -> Exponential:
+        make = from_polynomial if "exp" in self.lacks else from_native
+        head, rest = make(u.value, self.precision, decaying=decaying, split=self.has_factors)
+        return Exponential(head if u.lost is ZERO else head * (1 + u.lost), rest)
 
-        terms = table[self.precision.name]
-        return horner(terms[1::2]) * x + horner(terms[::2])
-
-    def _exponential(self, u: Rounded, *, decaying: bool) -> _Exponential:
-        correction = ONE if u.lost is ZERO else 1 + u.lost
-        if not self.has_factors:
-            return _Exponential(native("exp", u.value) * correction)
-        limit, half = near_limit(self.precision), u.value / 2
-        far = u.value < -limit if decaying else abs(u.value) > limit
-        if not decaying:  # each half stays finite, or a factor of 0 would give NaN
-            half = at_most(half, math.log(self.precision.largest) - 0.01)
-        root = native("exp", select(far, half, u.value))
-        return _Exponential(root * correction, select(far, root, 1))
-
-    def _decay(self, u: Rounded) -> _Exponential:
+    def _decay(self, u: Rounded) -> Exponential:
         return self._exponential(u.minus_magnitude(), decaying=True)
 
     # Exponentials and logarithms
@@ -74,17 +53,20 @@ class Functions:
 
     def expm1(self, a: Expr, u: Rounded) -> Expr:
         x = u.value
+        if "exp" in self.lacks:
+            value, rest = expm1_from_polynomial(x, self.precision)
+            return a * rest * _corrected(value, u.lost)
         if "expm1" in self.lacks:
             value = select(abs(x) < 1, x + self._small_expm1_excess(x), native("exp", x) - 1)
         else:
             value = native("expm1", x)
-        return self.times(a, value if u.lost is ZERO else value * (1 + u.lost) + u.lost)
+        return self.times(a, _corrected(value, u.lost))
 
     def _small_expm1_excess(self, x: Expr) -> Expr:
         return x * self._polynomial(x, coefficients.EXPM1_EXCESS) * x
 
     def expm1_excess(self, x: Expr) -> Expr:
-        beyond = native("exp", x) - (at_most(x, self.precision.largest) + 1)
+        beyond = self.exp(ONE, Rounded(x)) - (at_most(x, self.precision.largest) + 1)
         return select(abs(x) < 1, self._small_expm1_excess(x), beyond)
 
     def log1p(self, x: Expr) -> Expr:
@@ -131,7 +113,7 @@ class Functions:
 
     # The normal distribution
 
-    def _gaussian(self, x: Expr, rate: float) -> tuple[_Exponential, Expr]:
+    def _gaussian(self, x: Expr, rate: float) -> tuple[Exponential, Expr]:
         """exp(−rate·x²), and Φ(−|x|·√(2·rate)) divided by that, for a rate of 1/2 or 1."""
         t = at_most(abs(x), math.sqrt(1.25 * far_limit(self.precision) / rate))  # where even e^(u/2) is exactly 0
         square = Rounded(t * t) if self.precision.has_spare_bits else Split(t).times(Split(t)).rounded()

@@ -16,7 +16,7 @@ def shape_of(arg: Any) -> tuple[Any, ...]:
 class Library(ABC):
     """Arithmetic, comparisons, &, | and ~ are the arrays' own operators. The defaults follow NumPy's names."""
 
-    # Any of expm1, log1p and tanh that is missing, inaccurate or slow. A polynomial then takes its place.
+    # Any of exp, expm1, log1p and tanh that is missing, inaccurate or slow. A polynomial then takes its place.
     lacks: frozenset[str] = frozenset()
 
     def __init__(self, namespace: Any) -> None:
@@ -32,6 +32,10 @@ class Library(ABC):
     @abstractmethod
     def truncate(self, array: Any) -> Any:
         """`array` with the lower half of each significand cleared. Returning it whole costs accuracy in the tails."""
+
+    def power_of_two(self, whole: Any) -> Any:
+        """2ⁿ exactly, or 0 one step below the normal range. Only a library that lacks exp needs it."""
+        raise NotImplementedError
 
     def function(self, name: str) -> Any:
         """One of abs, atan, cos, exp, expm1, floor, log, log1p, pow, round, sin, sqrt, tanh and where."""
