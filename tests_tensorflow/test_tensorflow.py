@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -50,8 +52,11 @@ def errors(case, dtype):
     return [error for error, _ in worst_errors(case, np.dtype(dtype), 50, 2, compute)]
 
 
+@pytest.mark.parametrize("fused", [True, False])
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_value_and_gradient_survive_the_graph_optimizer(case):
+def test_value_and_gradient_survive_the_graph_optimizers(case, fused, monkeypatch):
+    if not fused:  # as when XLA has given up
+        monkeypatch.setattr(tf.xla.experimental, "jit_scope", nullcontext)
     assert max(errors(case, np.float32)) <= 16
 
 

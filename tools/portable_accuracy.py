@@ -77,7 +77,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("libraries", nargs="+", choices=LIBRARIES)
     parser.add_argument("--dtype", default="float32", choices=["float16", "bfloat16", "float32", "float64"])
-    parser.add_argument("--points", type=int, default=11_000, help="for each function")
+    parser.add_argument("--points", type=int, default=4400, help="for each function")
     parser.add_argument("--only", nargs="+", metavar="NAME")
     parser.add_argument("--where", action="store_true", help="print the input that attains each error")
     options = parser.parse_args()

@@ -138,6 +138,14 @@ def test_a_flat_piece_ignores_the_gradient(f):
     assert jax.vjp(f, x)[1](g)[0].tolist() == jax.jvp(f, (x,), (g,))[1].tolist() == [0, 0, 0]
 
 
+def test_under_jaxs_strictest_settings():
+    f = nonlin.activation(channelwise="weight")(lambda x, weight: nonlin.prelu(x, weight))
+    x, weight = X[0].astype(BFLOAT16), ALPHA
+    with jax.checking_leaks(), jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        got = slope(lambda weight: f(x, weight))(weight)
+    assert_close(got, f.grad(np.ones_like(x), x, weight, wrt="weight"))
+
+
 def test_high_precision_needs_x64():
     with pytest.raises(ValueError, match=r"gelu: precision='high'.*jax_enable_x64"):
         nonlin.gelu(jnp.asarray(X), precision="high")

@@ -141,7 +141,7 @@ def test_each_column_keeps_its_dtype_and_its_missing_values():
         (lambda: nonlin.elu(grid(X), by_row(ALPHA)[:3]), ValueError, "elu: alpha must have the input's labels"),
         (lambda: nonlin.elu(grid(X), xr.DataArray(ALPHA, dims="column")), ValueError, "elu: alpha must have size 6"),
         (lambda: nonlin.elu(grid(X), np.ones((2, 1, 1))), ValueError, "elu: an array without labels must fit"),
-        (lambda: nonlin.elu(grid(X), table(X)), TypeError, "elu: alpha .* got DataFrame"),
+        (lambda: nonlin.elu(grid(X), table(X)), TypeError, "elu: alpha .* got DataFrame from pandas"),
         (lambda: nonlin.elu(grid(X).chunk(), inplace=True), TypeError, "elu: out= and inplace=True"),
         (lambda: nonlin.elu(grid(X), out=grid(X.copy())[::-1]), ValueError, "elu: out must have the input's labels"),
         (lambda: nonlin.elu.grad(by_row(ALPHA), grid(X)), ValueError, "elu: g must have the output's shape"),

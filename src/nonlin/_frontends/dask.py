@@ -150,6 +150,8 @@ class DaskFrontend(ImmutableFrontend):
         return _by_chunk(op, args) if op.axes[0] is None else _in_halves(op, args, op.axes[0])
 
     def uniform(self, op: Op, x: Any, low: Any, high: Any) -> Any:
+        if math.isnan(x.size):
+            raise ValueError(f"{op.name}: {op.names[0]} must have a known shape to draw for; see compute_chunk_sizes")
         return low + (high - low) * da.random.random(x.shape, chunks=getattr(x, "chunks", -1))
 
 

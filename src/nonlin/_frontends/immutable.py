@@ -40,7 +40,7 @@ def as_numpy(value: Any, label: str, beside: Frontend, *, keep_mask: bool = Fals
         return as_array(value, label)
     raise TypeError(
         f"{label} must be one of the call's {beside.name}, a plain NumPy array, a list or a number, "
-        f"got {type(value).__name__}"
+        f"got {type(value).__name__} from {type(value).__module__.partition('.')[0]}"
     )
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from nonlin._backends.portable import Evaluation, Library
-from nonlin._backends.portable.evaluate import as_bound
+from nonlin._backends.portable.evaluate import Interpreter, as_bound
 from nonlin._backends.portable.library import upper_half_mask
 from nonlin._frontends.immutable import ImmutableFrontend, as_numpy, check_parameters, tensor_type
 from nonlin._frontends.numpy_library import numpy_dtype
@@ -63,7 +63,7 @@ def _flat(slope: Expr, numbers: Sequence[Expr]) -> Expr:
     return (test if if_true is ZERO else ~test) | flattened_by(slope, numbers)
 
 
-def _formula(call: Evaluation, roots: tuple[Expr, ...], leaves: Sequence[Expr], numbers: Sequence[Expr]) -> Any:
+def _formula(interpret: Interpreter, roots: tuple[Expr, ...], leaves: Sequence[Expr], numbers: Sequence[Expr]) -> Any:
     """The values of `roots`, as a function of the values of `leaves`."""
 
     def spread(result: Any, values: Sequence[Any]) -> Any:
@@ -73,19 +73,19 @@ def _formula(call: Evaluation, roots: tuple[Expr, ...], leaves: Sequence[Expr], 
 
     @jax.custom_jvp
     def formula(*values: Any) -> list[Any]:
-        return [spread(result, values) for result in call.values(roots, dict(zip(leaves, values, strict=True)))]
+        return [spread(result, values) for result in interpret(roots, dict(zip(leaves, values, strict=True)))]
 
     def push_forward(values: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         moving = [(leaf, t) for leaf, t in zip(leaves, tangents, strict=True) if not isinstance(t, SymbolicZero)]
         terms = [(k, derivative(root, leaf), t) for k, root in enumerate(roots) for leaf, t in moving]
         terms = [term for term in terms if term[1] is not ZERO]
-        slopes = _formula(call, tuple(slope for _, slope, _ in terms), leaves, numbers)(*values)
+        slopes = _formula(interpret, tuple(slope for _, slope, _ in terms), leaves, numbers)(*values)
         constant = dict(zip(leaves, map(jax.lax.stop_gradient, values), strict=True))
         sums: dict[int, Any] = {}
         for (k, slope, t), value in zip(terms, slopes, strict=True):
             # The select comes last here, so it comes first in reverse mode, where the slope is a finite 0.
             flat = _flat(slope, numbers)
-            term = value * t if flat is FALSE else jnp.where(call.values((flat,), constant)[0], 0, value * t)
+            term = value * t if flat is FALSE else jnp.where(interpret((flat,), constant)[0], 0, value * t)
             sums[k] = sums[k] + term if k in sums else term
         results = formula(*values)
         return results, [sums[k] if k in sums else jnp.zeros_like(each) for k, each in enumerate(results)]
@@ -103,7 +103,9 @@ def _function(op: Op, numbers: tuple[int, ...]) -> Callable[..., Sequence[Any]]:
         args = [JAX.cast(arg, compute) if position in numbers else arg for position, arg in enumerate(given)]
         call = Evaluation(op, args, JAX)
         inputs = call.inputs(range(len(args)))
-        return call.results(_formula(call, call.roots, list(inputs), constants)(*inputs.values()))
+        rank = max(each.ndim for each in inputs.values())  # a program may have forbidden implicit rank promotion
+        values = [jax.lax.broadcast_to_rank(each, rank) if each.ndim else each for each in inputs.values()]
+        return call.results(_formula(call.values, call.roots, list(inputs), constants)(*values))
 
     run.__name__ = op.name
     # The checkpoint makes the backward pass keep the arguments as they were given, not their slopes in float32.

@@ -91,13 +91,20 @@ def _on_host(tensor: Any) -> Any:
     return np.asarray(tensor.numpy() if tensor.dtype == tf.bfloat16 else memoryview(tensor))
 
 
-def _values(op: Op, args: Sequence[Any]) -> Sequence[Any]:
-    if tf.executing_eagerly():
-        arrays = [arg if _is_number(arg) else _on_host(arg) for arg in args]
-        if not any(array is None for array in arrays):
-            return [tf.convert_to_tensor(result) for result in numpy.FRONTEND.apply(op, arrays)]
-    # Otherwise a tape would record every step, and keep its value.
+def _portable(op: Op, args: Sequence[Any]) -> Sequence[Any]:
+    """Without the stop_gradient a tape would record every step, and keep its value."""
     return evaluate(op, [arg if _is_number(arg) else tf.stop_gradient(arg) for arg in args], TENSORFLOW)
+
+
+def _values(op: Op, args: Sequence[Any]) -> Sequence[Any]:
+    if not tf.executing_eagerly():
+        # XLA fuses the steps. Unlike jit_compile, this gives up where shapes keep changing, or there is no XLA.
+        with tf.xla.experimental.jit_scope():
+            return _portable(op, args)
+    arrays = [arg if _is_number(arg) else _on_host(arg) for arg in args]
+    if any(array is None for array in arrays):
+        return _portable(op, args)
+    return [tf.convert_to_tensor(result) for result in numpy.FRONTEND.apply(op, arrays)]
 
 
 def _differentiable(op: Op, args: Sequence[Any]) -> Sequence[Any]:

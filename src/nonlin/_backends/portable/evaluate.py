@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from nonlin._backends.portable.expand import expand
 from nonlin._backends.portable.library import Library, shape_of
@@ -70,6 +70,19 @@ def _steps(op: Op, roots: tuple[Expr, ...], compute: DType, result: DType, lacks
     return _Steps(roots, compute, result, lacks)
 
 
+class Interpreter(NamedTuple):
+    """It refers to no array, so a derivative rule may keep it after a trace has ended."""
+
+    op: Op
+    library: Library
+    compute: DType
+    result: DType
+
+    def __call__(self, roots: tuple[Expr, ...], inputs: Mapping[Expr, Any]) -> list[Any]:
+        """Each value has the shape to which the inputs that it reads broadcast."""
+        return _steps(self.op, roots, self.compute, self.result, self.library.lacks).run(inputs, self.library)
+
+
 def as_bound(value: float, dtype: DType) -> int:
     """A Python number as a bound for integer data: truncated, and limited to the data's range."""
     span = 1 << 8 * dtype.size
@@ -78,13 +91,15 @@ def as_bound(value: float, dtype: DType) -> int:
 
 
 class Evaluation:
-    """The three stages of one call. The first and the last are linear, so a library may differentiate them itself."""
+    """One call in three stages: `inputs`, `values` and `results`. A library may differentiate the first and the last
+    itself, since they are linear."""
 
     def __init__(self, op: Op, args: Sequence[Any], library: Library) -> None:
         self._op, self._args, self._library = op, args, library
         self._shape, self._result = library.broadcast_shape(op, args), result_type(op, self._dtype_at(0))
         self._compute = dtypes.compute_type(self._result, high=op.high)
         self.roots = tuple(part for output in op.outputs for part in parts(output))
+        self.values = Interpreter(op, library, self._compute, self._result)
 
     def _dtype_at(self, position: int) -> DType:
         arg = self._args[position]
@@ -104,10 +119,6 @@ class Evaluation:
             pieces = [value] if axis is None else self._library.halves(value, axis)
             inputs.update(zip(op.pieces(position), pieces, strict=True))
         return inputs
-
-    def values(self, roots: tuple[Expr, ...], inputs: Mapping[Expr, Any]) -> list[Any]:
-        """Each has the shape to which the inputs that it reads broadcast."""
-        return _steps(self._op, roots, self._compute, self._result, self._library.lacks).run(inputs, self._library)
 
     def results(self, values: Sequence[Any]) -> list[Any]:
         """The values of `roots`, broadcast, packed, summed and rounded."""
