@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from nonlin._definition import handles, pickling
 from nonlin._definition.arguments import Pattern, adopted, pattern_of, variant_of
 from nonlin._definition.formula import Formula, Variant
-from nonlin._definition.routes import Route, shortcut
+from nonlin._definition.routes import Choice, add_route
 from nonlin._frontends import requirements
 from nonlin._frontends.base import Frontend
 from nonlin._frontends.keras_config import SavedByName
@@ -58,8 +58,7 @@ class Activation(SavedByName):
         self.__signature__ = _public_signature(formula.signature)
         self._formula = formula
         self._patterns: dict[tuple[type, ...], Pattern] = {}
-        self._bare: dict[type, Callable[..., Any]] = {}  # shortcuts for f(x), by the type of x
-        self._routes: dict[tuple[Any, ...], Route] = {}  # for other calls, by their keywords and types
+        self._routes: dict[Any, Any] = {}
         self._handle = handles.register(self)
 
     def __repr__(self) -> str:
@@ -68,26 +67,22 @@ class Activation(SavedByName):
     def __reduce__(self) -> str | tuple[Any, ...]:
         return pickling.reduced(self)
 
-    def __call__(
-        self, /, *args: Any, out: Any = None, precision: str | None = None, save: str | None = None, **kwargs: Any
-    ) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
-            return self._compiled("__call__", args, kwargs, out=out, precision=precision, save=save)
-        if out is None:
-            if len(args) == 1 and not kwargs and precision is None and save is None:
-                if (function := self._bare.get(type(args[0]))) is not None:
-                    return function(args[0])
-            else:
-                values = (*args, *kwargs.values()) if kwargs else args
-                route = self._routes.get((*kwargs, *map(type, values)))
-                if route is not None and (function := route.find(values, precision, save)) is not None:
-                    return function(*values)
-        return self._first_call(args, kwargs, out, precision, save)
+            return self._compiled("__call__", args, kwargs)
+        if kwargs:
+            values = (*args, *kwargs.values())
+            route = self._routes.get((*kwargs, *map(type, values)))
+        else:
+            values = args
+            route = self._routes.get(type(args[0]) if len(args) == 1 else (*map(type, args),))
+        function = route if type(route) is not Choice else route.find(values)
+        return function(*values) if function else self._first_call(args, kwargs)
 
-    def _first_call(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, precision: str | None, save: str | None
-    ) -> Any:
+    def _first_call(self, args: tuple[Any, ...], written: Mapping[str, Any]) -> Any:
         """Check the call and make it. Where its arguments need no converting, the next like it takes a shortcut."""
+        kwargs = dict(written)
+        out, precision, save = kwargs.pop("out", None), kwargs.pop("precision", None), kwargs.pop("save", None)
         formula = self._formula
         values = formula.bind(args, kwargs)
         pattern = self._pattern(values)
@@ -105,15 +100,8 @@ class Activation(SavedByName):
             return call.frontend.apply(op, call.args, (out,))[0]
         result = call.frontend.activate(op, call.args, save, inplace)
         if not (pattern.numbers or pattern.foreign or call.variant.draws):
-            function = shortcut(formula, pattern, len(args), kwargs, values, op, save, inplace)
-            if len(args) == 1 and not kwargs and precision is None and save is None:
-                self._bare[type(args[0])] = function
-            else:
-                given = (*args, *kwargs.values())
-                route = self._routes.setdefault(
-                    (*kwargs, *map(type, given)), Route(formula, pattern, len(args), kwargs)
-                )
-                route.add(given, precision, save, function)
+            function = call.frontend.prepare(op, [type(values[k]) for k in pattern.runtime], save, inplace)
+            add_route(self._routes, formula, pattern, args, written, function)
         return result[()] if pattern.scalar else result
 
     def _compiled(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any], **options: Any) -> Any:

@@ -1,41 +1,64 @@
-"""Shortcuts from a call's values, in the order in which the caller wrote them, to what a front end has prepared."""
+"""Shortcuts from a call's values, in the order in which the caller wrote them, to what a front end has prepared.
 
-from collections.abc import Callable, Iterable, Sequence
+A route is such a function, or a `Choice` of them. Its key is the call's keywords, then the types of its values; that
+of a lone positional argument is its type.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
 from nonlin._definition.arguments import Pattern
 from nonlin._definition.formula import Formula
 from nonlin._frontends.base import Frontend
-from nonlin._kernels.op import Op
 
 Function = Callable[..., Any]
 
 
-def _written(formula: Formula, positional: int, keywords: Iterable[str]) -> list[int]:
-    """The position in the formula of each value of a call."""
-    return [*range(positional), *map(formula.names.index, keywords)]
+class Choice:
+    """For calls with values that select a kernel, at these positions."""
 
+    def __init__(self, positions: Sequence[int]) -> None:
+        self._selectors = itemgetter(*positions)
+        self._functions: dict[Any, Function] = {}
 
-class Route:
-    """The shortcuts for calls with the same keywords and types, by the values that select a kernel."""
-
-    def __init__(self, formula: Formula, pattern: Pattern, positional: int, keywords: Iterable[str]) -> None:
-        selectors = [k for k, own in enumerate(_written(formula, positional, keywords)) if own not in pattern.runtime]
-        self._selectors = itemgetter(*selectors) if selectors else len
-        self._functions: dict[tuple[Any, ...], Function] = {}
-
-    def find(self, values: Sequence[Any], precision: str | None, save: str | None) -> Function | None:
+    def find(self, values: Sequence[Any]) -> Function | None:
         try:
-            return self._functions.get((self._selectors(values), precision, save))
+            return self._functions.get(self._selectors(values))
         except TypeError:  # an unhashable option, which the full checks will name
             return None
 
-    def add(self, values: Sequence[Any], precision: str | None, save: str | None, function: Function) -> None:
-        self._functions[self._selectors(values), precision, save] = function
+    def add(self, values: Sequence[Any], function: Function) -> None:
+        self._functions[self._selectors(values)] = function
 
 
-def _along_channels(frontend: Frontend, function: Function, position: int, label: str) -> Function:
+def add_route(
+    routes: dict[Any, Any],
+    formula: Formula,
+    pattern: Pattern,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    function: Function,
+) -> None:
+    """Lead calls like this one to `function`, which takes the op's inputs."""
+    assert pattern.frontend is not None
+    for k in pattern.channelwise:
+        label = f"{formula.name}: {formula.names[k]}"
+        function = _along_channels(function, pattern.frontend, pattern.runtime.index(k), label)
+    values = (*args, *kwargs.values())
+    positions = [*range(len(args)), *(formula.names.index(name) if name in formula.names else None for name in kwargs)]
+    omitted = [k for k in pattern.runtime if k not in positions]
+    order = [[*positions, *omitted].index(k) for k in pattern.runtime]
+    function = _reordered(function, order, len(values), tuple(formula.defaults[k] for k in omitted))
+
+    key = type(args[0]) if len(args) == 1 and not kwargs else (*kwargs, *map(type, values))
+    if selectors := [index for index, k in enumerate(positions) if k not in pattern.runtime]:
+        routes.setdefault(key, Choice(selectors)).add(values, function)
+    else:
+        routes[key] = function
+
+
+def _along_channels(function: Function, frontend: Frontend, position: int, label: str) -> Function:
     def reshaping(*given: Any) -> Any:
         args = list(given)
         args[position] = frontend.along_channels(args[position], args[0], label)
@@ -44,22 +67,9 @@ def _along_channels(frontend: Frontend, function: Function, position: int, label
     return reshaping
 
 
-def shortcut(
-    formula: Formula, pattern: Pattern, positional: int, keywords: Iterable[str], values: Sequence[Any], op: Op,
-    save: str | None, inplace: bool,
-) -> Function:  # fmt: skip
-    """A function of the values as they were written. `values` are those of one such call, bound to the formula."""
-    assert pattern.frontend is not None
-    function = pattern.frontend.prepare(op, [type(values[k]) for k in pattern.runtime], save, inplace)
-    for k in pattern.channelwise:
-        function = _along_channels(
-            pattern.frontend, function, pattern.runtime.index(k), f"{op.name}: {formula.names[k]}"
-        )
-    written = _written(formula, positional, keywords)
-    omitted = [k for k in pattern.runtime if k not in written]
-    order = [[*written, *omitted].index(k) for k in pattern.runtime]
-    defaults = tuple(values[k] for k in omitted)
-    if order == [*range(len(written) + len(omitted))]:
+def _reordered(function: Function, order: Sequence[int], count: int, defaults: tuple[Any, ...]) -> Function:
+    """A function of `count` values, which passes on those of them and of the defaults that `order` names."""
+    if order == [*range(count + len(defaults))]:
         return (lambda *given: function(*given + defaults)) if defaults else function
     if len(order) == 1:
         return lambda *given: function(given[order[0]])

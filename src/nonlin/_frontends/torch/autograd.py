@@ -14,6 +14,7 @@ from nonlin._frontends.torch import batching, cpu, dispatcher, execute, export
 from nonlin._frontends.torch.context import SYMBOLIC_TYPES, is_exporting, is_intercepted
 from nonlin._frontends.torch.library import TORCH_DTYPES
 from nonlin._frontends.torch.observer import OBSERVER
+from nonlin._kernels.layout import Operand
 from nonlin._kernels.op import Op, jvp, vjp
 from nonlin._kernels.saving import Scheme
 
@@ -21,9 +22,12 @@ Tensor = torch.Tensor
 Gradients = tuple[Tensor | None, ...]
 
 
-def _entry(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without its Python wrapper, which takes longer than a small kernel and refuses torch.func."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
+def direct(function: Any) -> Callable[..., Any]:
+    """`function.apply` without the Python that PyTorch wraps around it and its backward pass, which takes longer than
+    a small kernel and refuses torch.func."""
+    function._backward_cls.apply = function.backward
+    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply
+    return apply
 
 
 def needing_grad(args: Sequence[Any]) -> tuple[int, ...]:
@@ -123,7 +127,7 @@ def _primal(arg: Any) -> Any:
     return forward_ad.unpack_dual(arg).primal
 
 
-_apply = _entry(Apply)
+_apply = direct(Apply)
 
 
 def _recording_kernel(keys: Any, *arguments: Any) -> Sequence[Tensor]:
@@ -179,17 +183,19 @@ class Activate(torch.autograd.Function):
         op: Op = ctx.scheme.backward
         count = len(ctx.scheme.forward.inputs) + 1
         if g is None:
-            if anchored is None:
-                return (None,) * count
-            x = ctx.others[0]
-            return _spread([anchored.new_zeros(x.shape, dtype=TORCH_DTYPES[x.dtype])], [0], count)
+            return through_anchor(ctx.others[0], anchored), *[None] * (count - 1)
         args = _saved(ctx)
         anchors = [args.pop()] if len(args) == len(op.inputs) else ()
         args.append(g)
         return _spread(apply(op, args, anchors), op.like, count)
 
 
-_activate = _entry(Activate)
+_activate = direct(Activate)
+
+
+def through_anchor(x: Operand, anchored: Tensor | None) -> Tensor | None:
+    """x's gradient when the output has none."""
+    return None if anchored is None else anchored.new_zeros(x.shape, dtype=TORCH_DTYPES[x.dtype])
 
 
 def record(

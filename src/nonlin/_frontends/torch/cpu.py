@@ -18,42 +18,43 @@ from nonlin._kernels.op import Op
 
 Tensor = torch.Tensor
 TEAM = OpenMP(Path(torch._C.__file__), torch.get_num_threads)
+# Inductor's allocator. It skips the dispatcher, and takes half the time of empty_like.
+_empty = torch._C._dynamo.guards._empty_strided_cpu
+no_elements = partial(_empty, (0,), (1,), torch.float32)
 
 
 class Launch(NamedTuple):
-    op: Op
     plan: Plan
-    allocators: list[tuple[Callable[[Any], Tensor], int]]  # for each fresh result, a function of the argument there
+    start: Callable[[Sequence[Any]], None]  # takes the addresses or values of the arguments, then of the results
+    allocators: list[Callable[[], Tensor]]  # for the results that no out stands for
 
-    def run(self, args: Sequence[Any], words: list[Any], results: list[Tensor]) -> list[Tensor]:
+    def run(self, words: list[Any], results: list[Tensor]) -> list[Tensor]:
         """`results` has any outs, and `words` the addresses or values of the arguments and outs. Both are extended."""
-        _, plan, allocators = self
-        for allocate, position in allocators:
-            results.append(result := allocate(args[position]))
+        for allocate in self.allocators:
+            results.append(result := allocate())
             words.append(result.data_ptr())
-        if plan.is_simple:
-            plan.launch(plan.pack(plan.address, 1, 0, *words))
-        else:
-            plan.run(words, TEAM)
+        self.start(words)
         return results
 
 
-def _allocator(
-    result: Operand, args: Sequence[Any], operands: Sequence[Operand]
-) -> tuple[Callable[[Any], Tensor], int]:
-    """empty_like takes two thirds of the time of any other way to allocate."""
-    like = next((k for k, arg in enumerate(args) if isinstance(arg, Tensor) and operands[k] == result), None)
-    strides, dtype = [stride // result.dtype.size for stride in result.strides], TORCH_DTYPES[result.dtype]
-    strided = partial(torch.empty_strided, result.shape, strides, dtype=dtype, device=torch.device("cpu"))
-    allocate: Callable[[Any], Tensor] = (lambda _: strided()) if like is None else torch.empty_like
+def _starter(plan: Plan) -> Callable[[Sequence[Any]], None]:
+    if not plan.is_simple:
+        return lambda words: plan.run(words, TEAM)
+    launch, pack = plan.launch, partial(plan.pack, plan.address, 1, 0)
+    return lambda words: launch(pack(*words))
+
+
+def _allocator(result: Operand) -> Callable[[], Tensor]:
+    strides = tuple(stride // result.dtype.size for stride in result.strides)
+    allocate: Callable[[], Tensor] = partial(_empty, result.shape, strides, TORCH_DTYPES[result.dtype])
     size = result.size * result.dtype.size
 
-    def allocate_large(model: Any) -> Tensor:
-        tensor = allocate(model)
+    def allocate_large() -> Tensor:
+        tensor = allocate()
         ask_for_huge_pages(tensor.data_ptr(), size)
         return tensor
 
-    return allocate if size < WORTH_ASKING else allocate_large, like or 0
+    return allocate if size < WORTH_ASKING else allocate_large
 
 
 def describe(values: Sequence[Any]) -> tuple[list[Any], list[Any]] | None:
@@ -92,8 +93,8 @@ def launch_for(op: Op, args: Sequence[Any], out: Sequence[Tensor] = ()) -> Launc
     if launch is None:
         operands = [operand_of(op, position, value) for position, value in enumerate((*args, *out))]
         plan = Plan(op, operands[: len(args)], operands[len(args) :])
-        allocators = [_allocator(result, args, operands) for result in plan.results[len(out) :]]
-        launch = remember(op, key, Launch(op, plan, allocators))
+        allocators = [*map(_allocator, plan.results[len(out) :])]
+        launch = remember(op, key, Launch(plan, _starter(plan), allocators))
     return launch
 
 
@@ -105,7 +106,7 @@ def run_again(op: Op, args: Sequence[Any], out: Sequence[Tensor] = ()) -> list[T
         return None
     if out:
         launch.plan.aliasing.check(described[1])
-    return launch.run(args, described[1], [*out])
+    return launch.run(described[1], [*out])
 
 
 def run(op: Op, args: Sequence[Any], out: Sequence[Tensor] = ()) -> list[Tensor]:

@@ -15,7 +15,7 @@ from torch.autograd import forward_ad
 from nonlin._backends.cpu.availability import can_compile
 from nonlin._frontends import requirements
 from nonlin._frontends.plans import remember_in
-from nonlin._frontends.torch import autograd, checks, cpu, execute, keeping
+from nonlin._frontends.torch import autograd, checks, cpu, execute, keeping, unary
 from nonlin._frontends.torch.context import PLAIN_TYPES, is_intercepted
 from nonlin._kernels.op import Op
 from nonlin._kernels.saving import Scheme, schemes
@@ -37,7 +37,7 @@ def prepare(op: Op, kinds: Sequence[type], save: str | None, inplace: bool, long
     if len(tensors) > 1 and (inplace or "output" in (save, op.save)):  # the others' values or addresses may matter
         return long_way
     call = _repeating(op, tensors, save, inplace, long_way)
-    return _unary(op, call) if tensors == [0] and not inplace else call
+    return unary.prepare(op, save, call) if tensors == [0] and not inplace else call
 
 
 def _repeating(op: Op, tensors: Sequence[int], save: str | None, inplace: bool, long_way: Function) -> Function:
@@ -76,69 +76,25 @@ def _repeating(op: Op, tensors: Sequence[int], save: str | None, inplace: bool, 
 
         launch, scheme, stand_ins = site
         if inplace:
-            return _in_place(site, args, words)
+            return _in_place(op, site, args, words)
         if scheme is None:
-            return launch.run(args, words, [])[0]
-        return autograd.record(scheme, args, stand_ins, partial(launch.run, args, words, []), False)
+            return launch.run(words, [])[0]
+        return autograd.record(scheme, args, stand_ins, partial(launch.run, words, []), False)
 
     return call
 
 
-def _in_place(site: _Site, args: Sequence[Any], words: list[Any]) -> Tensor:
+def _in_place(op: Op, site: _Site, args: Sequence[Any], words: list[Any]) -> Tensor:
     x: Tensor = args[0]
     launch, scheme, stand_ins = site
     words.append(words[0])
     if x.is_inference():
-        checks.writable(launch.op, [x])
+        checks.writable(op, [x])
     if scheme is None:
-        launch.run(args, words, [x])
+        launch.run(words, [x])
         torch._C._increment_version((x,))
         return x
-    checks.rebasable(launch.op, x)
+    checks.rebasable(op, x)
     if scheme.save == "input":
         stand_ins = {0: x.clone()}
-    return autograd.record(scheme, args, stand_ins, partial(launch.run, args, words, [x]), True)
-
-
-def _unary(op: Op, otherwise: Function) -> Function:
-    """One tensor and some numbers, with nothing to record. At a few microseconds a call, loops and calls count."""
-    launches: dict[tuple[Any, ...], tuple[Any, ...]] = {}
-    guarded = bool(op.requirements)
-
-    def learn(key: tuple[Any, ...], x: Tensor, numbers: Sequence[Any]) -> Any:
-        result = otherwise(x, *numbers)
-        if can_compile():
-            _, plan, ((allocate, _),) = cpu.launch_for(op, (x, *numbers))
-            remember_in(launches, key, (allocate, plan, plan.is_simple and plan.launch, plan.pack, plan.address))
-        return result
-
-    def call(x: Tensor, *numbers: Any) -> Any:
-        if (
-            (x.requires_grad and is_grad_enabled())
-            or not x.is_cpu
-            or is_intercepted()
-            or forward_ad._current_level >= 0
-            or execute.FORCE_GPU_BACKEND
-            or x.is_neg()
-            or x._is_zerotensor()
-        ):
-            return otherwise(x, *numbers)
-        try:
-            source, key = x.data_ptr(), (x.dtype, x.shape, x.stride(), guarded and numbers)
-        except RuntimeError:  # a tensor without storage or strides
-            source = 0
-        if not source:
-            return otherwise(x, *numbers)
-        if (found := launches.get(key)) is None:
-            return learn(key, x, numbers)
-        allocate, plan, launch, pack, address = found
-        y = allocate(x)
-        if not launch:
-            plan.run((source, *numbers, y.data_ptr()), cpu.TEAM)
-        elif numbers:
-            launch(pack(address, 1, 0, source, *numbers, y.data_ptr()))
-        else:
-            launch(pack(address, 1, 0, source, y.data_ptr()))
-        return y
-
-    return call
+    return autograd.record(scheme, args, stand_ins, partial(launch.run, words, [x]), True)
