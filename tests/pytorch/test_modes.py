@@ -153,3 +153,26 @@ def test_nested_tensors(pair, layout):
 
     expected = value_and_gradients(lambda x, p: F.relu6(pair.theirs(x, p)) + x, *inputs())
     assert_close(value_and_gradients(through_nested, *inputs()), expected)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_familiar_layout_does_not_hide_a_call_or_a_strange_tensor():
+    x = torch.randn(4, 6)
+    for _ in range(2):
+        nonlin.silu(x)
+    assert "nonlin" in make_fx(lambda x: nonlin.silu(x), pre_dispatch=True)(x).code
+    assert_close(torch.jit.trace(lambda x: nonlin.silu(x), x)(2 * x), F.silu(2 * x))
+    assert_close(torch.func.grad(lambda w: (w * nonlin.silu(x)).sum())(x), F.silu(x))
+    assert_close(nonlin.silu(torch.nested.nested_tensor([*x])).unbind(), F.silu(x).unbind())
+    assert_close(nonlin.silu(x.double()), F.silu(x.double()))
+    for strange in (x.to_sparse_csr(), x.to_sparse()):
+        with pytest.raises(TypeError, match="dense"):
+            nonlin.silu(strange)
+
+
+def test_hooks_may_hand_back_another_layout():
+    x = torch.randn(4, 6)
+    expected = value_and_gradients(F.silu, x)
+    for unpack in (torch.clone, torch.clone, lambda t: t.t().contiguous().t(), lambda t: torch._neg_view(-t)):
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, unpack):
+            assert_close(value_and_gradients(nonlin.silu, x), expected)

@@ -13,7 +13,7 @@ def remember(op: Op, key: tuple[Any, ...], plan: T) -> T:
     return remember_in(op.plans, key, plan)
 
 
-def remember_in(plans: dict[Any, T], key: tuple[Any, ...], plan: T) -> T:
+def remember_in(plans: dict[Any, T], key: Any, plan: T) -> T:
     if len(plans) >= _MOST:
         plans.clear()
     plans[key] = plan

@@ -10,7 +10,7 @@ from torch._C._functorch import unwrap_if_dead
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
-from nonlin._frontends.torch import batching, cpu, dispatcher, execute, export
+from nonlin._frontends.torch import batching, dispatcher, execute, export
 from nonlin._frontends.torch.context import SYMBOLIC_TYPES, is_exporting, is_intercepted
 from nonlin._frontends.torch.library import TORCH_DTYPES
 from nonlin._frontends.torch.observer import OBSERVER
@@ -72,7 +72,7 @@ def alive(args: Sequence[Any]) -> list[Any]:
 def apply(op: Op, args: Sequence[Any], anchors: Sequence[Tensor] = ()) -> Sequence[Tensor]:
     """The op's results, recorded if need be. They also count as functions of the anchors; see `Activate`."""
     is_ordinary = not (is_grad_enabled() or forward_ad._current_level >= 0 or is_intercepted())
-    if is_ordinary and not execute.FORCE_GPU_BACKEND and (found := cpu.run_again(op, args)) is not None:
+    if is_ordinary and (found := execute.on_ordinary_tensors(op, args)) is not None:
         return found
     if _are_functorch_transforms_active():
         return dispatcher.call(op, args)

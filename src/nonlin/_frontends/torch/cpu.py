@@ -25,7 +25,8 @@ no_elements = partial(_empty, (0,), (1,), torch.float32)
 
 class Launch(NamedTuple):
     plan: Plan
-    start: Callable[[Sequence[Any]], None]  # takes the addresses or values of the arguments, then of the results
+    start: Callable[[Any], None]  # takes what `pack` returns
+    pack: Callable[..., Any]  # takes the addresses or values of the arguments, then of the results
     allocators: list[Callable[[], Tensor]]  # for the results that no out stands for
 
     def run(self, words: list[Any], results: list[Tensor]) -> list[Tensor]:
@@ -33,15 +34,15 @@ class Launch(NamedTuple):
         for allocate in self.allocators:
             results.append(result := allocate())
             words.append(result.data_ptr())
-        self.start(words)
+        self.start(self.pack(*words))
         return results
 
 
-def _starter(plan: Plan) -> Callable[[Sequence[Any]], None]:
-    if not plan.is_simple:
-        return lambda words: plan.run(words, TEAM)
-    launch, pack = plan.launch, partial(plan.pack, plan.address, 1, 0)
-    return lambda words: launch(pack(*words))
+def _launch(plan: Plan, fresh: Sequence[Operand]) -> Launch:
+    allocators = [*map(_allocator, fresh)]
+    if plan.is_simple:
+        return Launch(plan, plan.launch, partial(plan.pack, plan.address, 1, 0), allocators)
+    return Launch(plan, lambda words: plan.run(words, TEAM), lambda *words: words, allocators)
 
 
 def _allocator(result: Operand) -> Callable[[], Tensor]:
@@ -58,15 +59,19 @@ def _allocator(result: Operand) -> Callable[[], Tensor]:
 
 
 def describe(values: Sequence[Any]) -> tuple[list[Any], list[Any]] | None:
-    """The layouts, for a key, and the addresses and numbers. None unless all tensors are plain and on the CPU."""
+    """The layouts, for a key, and the addresses and numbers. None unless all tensors are plain, on a CPU or a GPU."""
     key: list[Any] = []
     words = []
     try:
         for value in values:
             kind = type(value)
             if kind in PLAIN_TYPES:
-                if not value.is_cpu or value.is_neg() or value._is_zerotensor():
+                if value.is_neg() or value._is_zerotensor():
                     return None
+                if not value.is_cpu:
+                    if not value.is_cuda:
+                        return None
+                    key.append(value.device)
                 address = value.data_ptr()
                 if not address and value.numel():
                     return None
@@ -85,32 +90,34 @@ def describe(values: Sequence[Any]) -> tuple[list[Any], list[Any]] | None:
     return key, words
 
 
-def launch_for(op: Op, args: Sequence[Any], out: Sequence[Tensor] = ()) -> Launch:
-    described = describe((*args, *out))
+def _described(op: Op, values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    described = describe(values)
     if described is None:
         raise ValueError(f"{op.name}: a tensor must have memory for its elements, got one whose storage is empty")
-    launch: Launch | None = op.plans.get(key := tuple(described[0]))
+    return described
+
+
+def launch_for(op: Op, args: Sequence[Any], out: Sequence[Tensor] = ()) -> Launch:
+    launch: Launch | None = op.plans.get(key := tuple(_described(op, (*args, *out))[0]))
     if launch is None:
         operands = [operand_of(op, position, value) for position, value in enumerate((*args, *out))]
         plan = Plan(op, operands[: len(args)], operands[len(args) :])
-        allocators = [*map(_allocator, plan.results[len(out) :])]
-        launch = remember(op, key, Launch(plan, _starter(plan), allocators))
+        launch = remember(op, key, _launch(plan, plan.results[len(out) :]))
     return launch
 
 
-def run_again(op: Op, args: Sequence[Any], out: Sequence[Tensor] = ()) -> list[Tensor] | None:
-    """The results, if the arguments are plain CPU tensors of layouts that have been planned."""
-    described = describe((*args, *out) if out else args)
-    launch: Launch | None = None if described is None else op.plans.get(tuple(described[0]))
-    if described is None or launch is None:
-        return None
+def _checked_run(launch: Launch, words: list[Any], out: Sequence[Tensor]) -> list[Tensor]:
     if out:
-        launch.plan.aliasing.check(described[1])
-    return launch.run(described[1], [*out])
+        launch.plan.aliasing.check(words)
+    return launch.run(words, [*out])
+
+
+def run_again(op: Op, layouts: list[Any], words: list[Any], out: Sequence[Tensor]) -> list[Tensor] | None:
+    """The results for what `describe` found, if those layouts have been planned."""
+    launch = op.plans.get(tuple(layouts))
+    return None if launch is None else _checked_run(launch, words, out)
 
 
 def run(op: Op, args: Sequence[Any], out: Sequence[Tensor] = ()) -> list[Tensor]:
     """`out` stands for the first results. The caller bumps its versions."""
-    while (results := run_again(op, args, out)) is None:  # another thread may have emptied the cache in between
-        launch_for(op, args, out)
-    return results
+    return _checked_run(launch_for(op, args, out), _described(op, (*args, *out))[1], out)

@@ -25,7 +25,8 @@ Function = Callable[..., Any]
 
 
 class _Site(NamedTuple):
-    launch: cpu.Launch
+    forward: Op
+    launch: cpu.Launch | None  # None on another backend
     scheme: Scheme | None  # None if autograd does not record
     stand_ins: dict[int, Any]
 
@@ -37,7 +38,7 @@ def prepare(op: Op, kinds: Sequence[type], save: str | None, inplace: bool, long
     if len(tensors) > 1 and (inplace or "output" in (save, op.save)):  # the others' values or addresses may matter
         return long_way
     call = _repeating(op, tensors, save, inplace, long_way)
-    return unary.prepare(op, save, call) if tensors == [0] and not inplace else call
+    return unary.prepare(op, save, inplace, call) if tensors == [0] else call
 
 
 def _repeating(op: Op, tensors: Sequence[int], save: str | None, inplace: bool, long_way: Function) -> Function:
@@ -50,16 +51,14 @@ def _repeating(op: Op, tensors: Sequence[int], save: str | None, inplace: bool, 
     def learn(key: tuple[Any, ...], args: Sequence[Any]) -> Any:
         wrt, out = autograd.needing_grad(args), args[:1] if inplace else ()
         result = long_way(*args)
-        if can_compile():
-            scheme = keeping.scheme_for(op, args, wrt, save, inplace) if wrt else None
-            launch = cpu.launch_for(scheme.forward if scheme else op, args, out)
-            remember_in(sites, key, _Site(launch, scheme, keeping.stand_ins(scheme, args) if scheme else {}))
+        scheme = keeping.scheme_for(op, args, wrt, save, inplace) if wrt else None
+        forward, on_cpu = scheme.forward if scheme else op, all(args[k].is_cpu for k in tensors) and can_compile()
+        launch = cpu.launch_for(forward, args, out) if on_cpu else None
+        remember_in(sites, key, _Site(forward, launch, scheme, keeping.stand_ins(scheme, args) if scheme else {}))
         return result
 
     def call(*args: Any) -> Any:
-        if is_intercepted() or forward_ad._current_level >= 0 or execute.FORCE_GPU_BACKEND:
-            return long_way(*args)
-        if (described := cpu.describe(args)) is None:
+        if is_intercepted() or forward_ad._current_level >= 0 or (described := cpu.describe(args)) is None:
             return long_way(*args)
         layouts, words = described
         for position in numbers:
@@ -74,27 +73,26 @@ def _repeating(op: Op, tensors: Sequence[int], save: str | None, inplace: bool, 
         if must_check:
             checks.parameters(op, args)
 
-        launch, scheme, stand_ins = site
+        forward, launch, scheme, stand_ins = site
+        x, out = args[0], []
         if inplace:
-            return _in_place(op, site, args, words)
+            out.append(x)
+            words.append(words[0])
+            if x.is_inference():
+                checks.writable(op, out)
+        if launch is None or execute.FORCE_GPU_BACKEND:
+            compute = partial(execute.on_plain_tensors, forward, args, out)
+        else:
+            compute = partial(launch.run, words, out)
         if scheme is None:
-            return launch.run(words, [])[0]
-        return autograd.record(scheme, args, stand_ins, partial(launch.run, words, []), False)
+            y = compute()[0]
+            if inplace:
+                torch._C._increment_version((x,))
+            return y
+        if inplace:
+            checks.rebasable(op, x)
+            if scheme.save == "input":
+                stand_ins = {0: x.clone()}
+        return autograd.record(scheme, args, stand_ins, compute, inplace)
 
     return call
-
-
-def _in_place(op: Op, site: _Site, args: Sequence[Any], words: list[Any]) -> Tensor:
-    x: Tensor = args[0]
-    launch, scheme, stand_ins = site
-    words.append(words[0])
-    if x.is_inference():
-        checks.writable(op, [x])
-    if scheme is None:
-        launch.run(words, [x])
-        torch._C._increment_version((x,))
-        return x
-    checks.rebasable(op, x)
-    if scheme.save == "input":
-        stand_ins = {0: x.clone()}
-    return autograd.record(scheme, args, stand_ins, partial(launch.run, words, [x]), True)

@@ -2,6 +2,8 @@
 
 import importlib
 from collections.abc import Sequence
+from functools import cache
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -26,19 +28,26 @@ _DISPATCHED_TYPES = PLAIN_TYPES | SYMBOLIC_TYPES
 FORCE_GPU_BACKEND = False  # offer CPU tensors to the GPU backend too, for Triton's interpreter
 
 
+@cache
+def _sibling(name: str) -> ModuleType:
+    """A module that is slow to import, and that most programs do without."""
+    return importlib.import_module(f"{__package__}.{name}")
+
+
 def execute(op: Op, args: Sequence[Any], out: Sequence[Tensor] = ()) -> Sequence[Tensor]:
     """The op's results. `out` stands for the first ones, and the caller bumps its versions."""
     intercepted = is_intercepted()
-    if not (intercepted or FORCE_GPU_BACKEND) and (results := cpu.run_again(op, args, out)) is not None:
-        return results
     if not intercepted:
+        results = on_ordinary_tensors(op, args, out)
+        if results is not None:
+            return results
         args = [*map(_resolved, args)]
         if all(is_plain(each) for each in (*args, *out) if isinstance(each, Tensor)):
-            return _on_plain_tensors(op, args, out)
+            return on_plain_tensors(op, args, out)
     if out:
         return copied(op, args, execute(op, spared(args, out) if intercepted else args), out)
     if any(map(is_distributed, args)):
-        return list(importlib.import_module("nonlin._frontends.torch.distributed").run(op, args, execute))
+        return list(_sibling("distributed").run(op, args, execute))
     if is_exporting():
         return export.run(op, args, differentiable=True)
     if all(type(arg) in _DISPATCHED_TYPES for arg in args if isinstance(arg, Tensor)):
@@ -68,14 +77,23 @@ def _resolved(arg: Any) -> Any:
     return arg.resolve_neg() if type(arg) is Tensor and arg.is_neg() else arg
 
 
-def _on_plain_tensors(op: Op, args: Sequence[Any], out: Sequence[Tensor] = ()) -> Sequence[Tensor]:
+def on_ordinary_tensors(op: Op, args: Sequence[Any], out: Sequence[Tensor] = ()) -> Sequence[Tensor] | None:
+    """The results, if one quick look shows that the tensors are plain."""
+    described = cpu.describe((*args, *out) if out else args)
+    if described is None:
+        return None
+    results = None if FORCE_GPU_BACKEND else cpu.run_again(op, *described, out)
+    return on_plain_tensors(op, args, out) if results is None else results
+
+
+def on_plain_tensors(op: Op, args: Sequence[Any], out: Sequence[Tensor] = ()) -> Sequence[Tensor]:
     device = device_of(args)
     if device.type != "cpu":
-        args = [arg.to(device, non_blocking=True) if isinstance(arg, Tensor) else arg for arg in args]
+        args = [arg.to(device, non_blocking=True) if isinstance(arg, Tensor) and arg.is_cpu else arg for arg in args]
     # Under vmap a mask has been unpacked, and no kernel reads booleans.
     if not any(each.is_condition and arg.dtype is torch.bool for each, arg in zip(op.inputs, args, strict=True)):
         if device.type == "cuda" or FORCE_GPU_BACKEND:
-            gpu = importlib.import_module("nonlin._frontends.torch.gpu")
+            gpu = _sibling("gpu")
             if gpu.accepts(next(arg for arg in args if isinstance(arg, Tensor))):
                 return list(gpu.run(op, args, out))
         elif device.type == "cpu" and can_compile():
@@ -87,11 +105,11 @@ def _kernel(*arguments: Any) -> Sequence[Tensor]:
     """The operator on any device. Here the parameters that a tracer or a transform had hidden can be checked."""
     op, args = dispatcher.unflatten(*arguments)
     checks.parameters(op, args)
-    results = None if FORCE_GPU_BACKEND else cpu.run_again(op, args)
+    results = on_ordinary_tensors(op, args)
     if results is not None:
         return results
     if all(is_plain(arg) for arg in args if isinstance(arg, Tensor)):
-        return _on_plain_tensors(op, args)
+        return on_plain_tensors(op, args)
     return portable.run(op, args)
 
 

@@ -8,71 +8,92 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch._C import is_grad_enabled
+from torch._C import _increment_version, _len_torch_dispatch_stack, is_grad_enabled
 from torch.autograd import forward_ad
 
 from nonlin._backends.cpu.availability import can_compile
 from nonlin._frontends.plans import remember_in
 from nonlin._frontends.torch import autograd, cpu, execute, keeping
-from nonlin._frontends.torch.context import PLAIN_TYPES, is_intercepted
+from nonlin._frontends.torch.context import is_intercepted, is_plain
 from nonlin._frontends.torch.observer import OBSERVER
 from nonlin._kernels.op import Op
 from nonlin._kernels.saving import Scheme
 
 Tensor = torch.Tensor
+Known = dict[Any, list[tuple[Any, ...]]]  # under a cheap key, entries that each start with an exact check
+_MOST = 8  # entries under one key, which differ in dtype, requires_grad, autocast and the like
 
 
 class _Recording(NamedTuple):
     scheme: Scheme
     stand_in: Any  # x's layout, or None if x is kept
     allocate_mask: Callable[[], Tensor] | None
-    backward: dict[tuple[Any, ...], cpu.Launch]  # by the layouts of what is kept and of the gradient
+    backward: Known
 
 
-def _address(tensor: Tensor) -> int:
-    """0 unless a kernel may read the tensor."""
-    try:
-        if type(tensor) in PLAIN_TYPES and tensor.is_cpu and not (tensor.is_neg() or tensor._is_zerotensor()):
-            return 0 if tensor.is_nested else tensor.data_ptr()
-    except RuntimeError:  # it has no storage
-        pass
-    return 0
+def _learnable(*tensors: Tensor) -> bool:
+    return not is_intercepted() and all(each.is_cpu and is_plain(each) for each in tensors) and can_compile()
 
 
-def prepare(op: Op, save: str | None, otherwise: Callable[..., Any]) -> Callable[..., Any]:
-    sites: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+def _learn(known: Known, key: Any, tensors: Sequence[Tensor], *entry: Any) -> None:
+    """The check is Dynamo's. In one call it compares types, dtypes, devices, layouts, requires_grad, and the dispatch
+    keys of the tensors and of the thread. It aborts on a tensor without strides, so keys are made of those."""
+    guards = torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    remember_in(known, key, [(guards.check, *entry), *known.get(key, ())][:_MOST])
+
+
+def prepare(op: Op, save: str | None, inplace: bool, otherwise: Callable[..., Any]) -> Callable[..., Any]:
+    known: Known = {}
     guarded = bool(op.requirements) or "output" in (save, op.save)  # whether the numbers may decide anything
 
-    def learn(key: tuple[Any, ...], args: Sequence[Any]) -> Any:
-        result = otherwise(*args)
-        if can_compile():
-            scheme = keeping.scheme_for(op, args, (0,), save, False) if autograd.needing_grad(args) else None
-            launch = cpu.launch_for(scheme.forward if scheme else op, args)
-            allocate, allocate_mask, *_ = *launch.allocators, None
+    def learn(key: Any, x: Tensor, *numbers: Any) -> Any:
+        args = x, *numbers
+        wrt, result = autograd.needing_grad(args), otherwise(*args)
+        if _learnable(x):
+            scheme = keeping.scheme_for(op, args, wrt, save, False) if wrt else None
+            _, start, pack, allocators = cpu.launch_for(scheme.forward if scheme else op, args, [x] if inplace else [])
+            allocate, allocate_mask, *_ = *allocators, None, None
             recording = scheme and _Recording(scheme, keeping.stand_ins(scheme, args).get(0), allocate_mask, {})
-            remember_in(sites, key, (allocate, launch.start, recording))
+            _learn(known, key, [x], start, pack, allocate, recording)
         return result
 
     def call(x: Tensor, *numbers: Any) -> Any:
-        if is_intercepted() or forward_ad._current_level >= 0 or execute.FORCE_GPU_BACKEND or not (source := _address(x)):
+        records = x.requires_grad and is_grad_enabled()
+        if not x.is_cpu or _len_torch_dispatch_stack() or forward_ad._current_level >= 0 or execute.FORCE_GPU_BACKEND:
             return otherwise(x, *numbers)
-        key = x.dtype, x.shape, x.stride(), x.requires_grad and is_grad_enabled(), guarded and numbers
-        if (site := sites.get(key)) is None:
-            return learn(key, (x, *numbers))
-        allocate, start, recording = site
+        try:
+            key, source = (x.stride(), x.numel(), records, guarded and numbers), x.data_ptr()
+        except RuntimeError:  # a tensor without strides or storage
+            source = 0
+        if not source or (inplace and records):
+            return otherwise(x, *numbers)
+        for check, start, pack, allocate, recording in known.get(key, ()):  # noqa: B007
+            if check(x):
+                break
+        else:
+            return learn(key, x, *numbers)
+
+        if inplace:
+            start(pack(source, *numbers, source))
+            _increment_version((x,))
+            return x
         y = allocate()
         if recording is None:
-            start((source, *numbers, y.data_ptr()))
+            if numbers:
+                start(pack(source, *numbers, y.data_ptr()))
+            else:
+                start(pack(source, y.data_ptr()))
             return y
-        if recording.allocate_mask is None:
-            start((source, *numbers, y.data_ptr()))
-            y = _record(x, (recording, numbers, (x if recording.stand_in is None else y,), y))
+        scheme, stand_in, allocate_mask, _ = recording
+        if allocate_mask is None:
+            start(pack(source, *numbers, y.data_ptr()))
+            y = _record(x, (recording, numbers, (x if stand_in is None else y,), y))
         else:
-            mask, anchor = recording.allocate_mask(), cpu.no_elements()
-            start((source, *numbers, y.data_ptr(), mask.data_ptr()))
+            mask, anchor = allocate_mask(), cpu.no_elements()
+            start(pack(source, *numbers, y.data_ptr(), mask.data_ptr()))
             y = _record(x, (recording, numbers, (mask, anchor), (y, anchor)))[0]
         if (observer := OBSERVER.get()) is not None:
-            observer(recording.scheme, (x, *numbers), y)
+            observer(scheme, (x, *numbers), y)
         return y
 
     return call
@@ -89,27 +110,36 @@ class Activate(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, g: Tensor | None, anchored: Tensor | None = None) -> tuple[Tensor | None, None]:
-        (scheme, stand_in, _, launches), numbers = ctx.recording, ctx.numbers
+        (scheme, stand_in, _, known), numbers = ctx.recording, ctx.numbers
         if g is None:
             return autograd.through_anchor(stand_in, anchored), None
-        kept, *anchors = ctx.saved_tensors
-        args = (kept, *numbers, g) if stand_in is None else (stand_in, *numbers, kept, g)
-        if (
+        saved = ctx.saved_tensors
+        kept, key = saved[0], None
+        if not (
             is_grad_enabled()
-            or is_intercepted()
+            or _len_torch_dispatch_stack()
             or forward_ad._current_level >= 0
             or execute.FORCE_GPU_BACKEND
-            or not ((source := _address(kept)) and (gradient := _address(g)))
         ):
-            return autograd.apply(scheme.backward, args, anchors)[0], None
-        key = kept.dtype, kept.shape, kept.stride(), g.dtype, g.shape, g.stride()
-        launch = launches.get(key) or remember_in(launches, key, cpu.launch_for(scheme.backward, args))
-        dx = launch.allocators[0]()
-        if stand_in is None:
-            launch.start((source, *numbers, gradient, dx.data_ptr()))
-        else:
-            launch.start((0, *numbers, source, gradient, dx.data_ptr()))
-        return dx, None
+            try:
+                source, gradient = kept.data_ptr(), g.data_ptr()
+                key = source and gradient and (kept.stride(), g.stride())
+            except RuntimeError:
+                pass
+        for check, start, pack, allocate in known.get(key, ()):
+            if check(kept, g):
+                dx = allocate()
+                if stand_in is None:
+                    start(pack(source, *numbers, gradient, dx.data_ptr()))
+                else:
+                    start(pack(0, *numbers, source, gradient, dx.data_ptr()))
+                return dx, None
+
+        op, args = scheme.backward, (kept, *numbers, g) if stand_in is None else (stand_in, *numbers, kept, g)
+        if key and _learnable(kept, g):
+            _, start, pack, (allocate,) = cpu.launch_for(op, args)
+            _learn(known, key, [kept, g], start, pack, allocate)
+        return autograd.apply(op, args, saved[1:])[0], None
 
 
 _record = autograd.direct(Activate)
