@@ -134,11 +134,11 @@ def test_a_parameter_that_aliases_an_overwritten_input():
     )
 
 
-def test_the_output_of_any_function_may_be_changed_where_pytorch_allows_it():
+@pytest.mark.parametrize("name", ["leaky_relu", "relu6", "elu", "softplus", "gelu"])
+def test_an_output_may_be_changed_where_pytorch_allows_it(name):
     x, _ = inputs()
-    for name in ("leaky_relu", "relu6", "elu", "softplus", "gelu"):
-        ours, theirs = (lambda x, f=getattr(each, name): f(x).mul_(2) for each in (nonlin, F))
-        assert_close(value_and_gradients(ours, x), value_and_gradients(theirs, x))
+    ours = value_and_gradients(lambda x: getattr(nonlin, name)(x).mul_(2), x)
+    assert_close(ours, value_and_gradients(lambda x: getattr(F, name)(x).mul_(2), x))
 
 
 @pytest.mark.parametrize("write", [lambda h: nonlin.tanh(h, out=h), lambda h: nonlin.relu(h, inplace=True)])

@@ -172,7 +172,7 @@ class Activate(torch.autograd.Function):
         if scheme.save != "input":
             kept.append(results[-1])
         if scheme.save == "mask" and not (inplace and x._is_view()):  # such a view may have no output beside it
-            kept.append(anchor := x.new_empty(0))
+            kept.append(anchor := x.new_empty(0, dtype=torch.float32))
             result = result, anchor
         ctx.scheme = scheme
         _save(ctx, kept)
