@@ -114,5 +114,7 @@ def test_parameters_and_options_are_passed_on():
         nonlin.check(nonlin.scaled_softplus, alpha=-1)
     with pytest.raises(TypeError, match="got gamma="):
         nonlin.check(nonlin.swish, gamma=1)
+    with pytest.raises(ValueError, match="must hold a float16 number"):
+        nonlin.check(nonlin.relu, domain=(1e6, 1e7))
     with pytest.raises(ValueError, match="dtypes must be"):
         nonlin.check(nonlin.relu, dtypes="int8")

@@ -132,7 +132,7 @@ def test_a_process_holds_one_copy_so_kernels_are_compiled_once(journey):
 
 def test_built_ins_go_by_name():
     for f in nonlin.catalog().values():
-        assert len(pickle.dumps(f)) < 100
+        assert len(pickle.dumps(f)) < 100 and b"_activations" not in pickle.dumps(f)
         assert pickle.loads(pickle.dumps(f)) is f
 
 

@@ -1,5 +1,7 @@
 """Nodes, their gradients, and how an executor plans them."""
 
+import pickle
+
 import numpy as np
 import pytest
 from support.cases import CASES
@@ -153,6 +155,16 @@ def test_a_graph_may_be_deeper_and_wider_than_a_kernel(monkeypatch):
     assert 24 <= len(executor.plan) <= 30
 
 
+def test_a_graph_that_has_run_can_be_copied_and_joined_to_its_original():
+    weight = graph.variable("weight", ROW)
+    executor = graph.Executor(nonlin.softplus(weight) * m.sqrt(4))
+    expected = executor.run()
+    twin, other = pickle.loads(pickle.dumps((executor, weight)))
+    close(twin.run(), expected)
+    other.value = -ROW
+    close(run(executor.nodes[0] - twin.nodes[0]), 2 * ROW)
+
+
 def test_dtypes():
     half, single = X.astype(np.float16), X.astype(np.float32)
     assert run(x * w, x=half, w=single).dtype == np.float32
@@ -202,6 +214,8 @@ def test_errors_name_the_node():
         run(nonlin.relu.grad(w, x), x=X, w=ROW)
     with pytest.raises(ValueError, match=y.name):
         graph.Executor(y).run({y: X})
+    with pytest.raises(ValueError, match=f"{y.name}: out must have shape"):
+        y.compute([X, X], np.empty(3))
     with pytest.raises(TypeError, match="x: the value must have dtype"):
         run(x + 1, x=X.astype(complex))
 

@@ -105,6 +105,7 @@ def _problem(f: Any, inputs: Sequence[Any]) -> _Problem:
         if len(inputs) == 1 and isinstance(inputs[0], Mapping):
             return _of_graph(f, inputs[0])
         placeholders = [node for node in ordered([f]) if isinstance(node, Placeholder)]
+        placeholders.sort(key=lambda node: node._serial)
         if len(inputs) != len(placeholders):
             raise ValueError(f"gradient_error: {f.name} takes a value for each of {placeholders}, got {len(inputs)}")
         return _of_graph(f, dict(zip(placeholders, inputs, strict=True)))

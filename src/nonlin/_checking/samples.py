@@ -50,7 +50,9 @@ def _suspects(subject: Subject, varied: Expr, dtype: np.dtype[Any], count: int, 
         subject.rounded_point(dtype),
     )
     narrow, wide = subject.computed(varied, x, point), subject.computed(varied, x.astype(np.float64), point)
+    # Each runs away from 0, so that of equally wrong inputs the one where the trouble starts is taken.
     stretches = np.array_split(np.arange(len(x)), max(count // len(narrow), 1))
+    stretches = [each[::-1] if len(each) and x[each[0]] < 0 else each for each in stretches]
     worst = []
     for got, nearly in zip(narrow, wide, strict=True):
         errors = ulps(got, nearly, dtype)
@@ -65,4 +67,7 @@ def samples(subject: Subject, varied: Expr, dtype: np.dtype[Any], count: int, do
         _landmarks(subject, subject.rounded_point(dtype), dtype),
         _suspects(subject, varied, dtype, max(count // 4, 1), domain),
     ]
-    return _within(np.concatenate([*chosen, domain]), dtype, domain)
+    x = _within(np.concatenate([*chosen, domain]), dtype, domain)
+    if not len(x):
+        raise ValueError(f"check: domain must hold a {dtype.name} number, got {domain}")
+    return x

@@ -9,6 +9,8 @@ from __future__ import annotations
 import contextlib
 import inspect
 import os
+import pkgutil
+import sys
 from collections import deque
 from collections.abc import Callable
 from dataclasses import fields, replace
@@ -41,6 +43,8 @@ class _Sealed:
 
 
 def reduced(activation: Any) -> str | tuple[Any, ...]:
+    if getattr(sys.modules["nonlin"], activation.__name__, None) is activation:
+        return pkgutil.resolve_name, (f"nonlin:{activation.__name__}",)  # its private module may move
     if is_importable(activation):
         return str(activation.__qualname__)
     formula: Formula = activation._formula

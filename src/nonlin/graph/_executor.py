@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from nonlin.graph import _devices as devices
 from nonlin.graph._devices import Device, Spec
-from nonlin.graph._fusion import Pass, passes
+from nonlin.graph._fusion import FUSED, Pass, passes
 from nonlin.graph._node import Constant, Node, Source, as_nodes, ordered
 
 
@@ -28,6 +28,9 @@ class Executor:
         self._sources = [node for node in self._order if isinstance(node, Source)]
         self._placed = [node for node in self._order if not isinstance(node, Source)]
         self._plan: _Plan | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_plan": None}
 
     @property
     def plan(self) -> tuple[tuple[Node, ...], ...]:
@@ -93,7 +96,11 @@ def _perform(step: Pass, values: Mapping[Node, Any], stream_handle: Any, out: Se
     ]  # fmt: skip
     if step.op is not None:
         args = [devices.widened(arg, step.loop.dtype) for arg in args]
-        return devices.frontend_for(step.device).apply(step.op, args, out)
+        try:
+            return devices.frontend_for(step.device).apply(step.op, args, out)
+        except ValueError as error:
+            names = ", ".join(node.name for node in step.results)
+            raise ValueError(f"{names}: {str(error).removeprefix(f'{FUSED}: ')}") from None
     result = devices.empty(step.loop, step.device)
     step.results[0].compute(args, result, stream_handle)
     return [result]

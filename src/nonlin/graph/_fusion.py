@@ -20,6 +20,7 @@ from nonlin.graph._devices import Device, Spec
 from nonlin.graph._node import Node, Source
 from nonlin.graph._operation import Operation, checked_inputs
 
+FUSED = "graph"  # the name of every fused op, which may serve many nodes
 _MAX_OPERANDS = 64  # of one pass; each is a stream through the cache
 
 Argument: TypeAlias = Node | float | Spec  # a Spec stands for an array whose values are not read
@@ -65,7 +66,7 @@ def _shared_op(
     requirements: tuple[Requirement, ...], high: bool,
 ) -> Op:  # fmt: skip
     """Kernels are kept on their op, so a new plan or a rebuilt graph compiles nothing that it has met before."""
-    return Op("graph", inputs, outputs, like, (None,) * len(inputs), requirements=requirements, high=high)
+    return Op(FUSED, inputs, outputs, like, (None,) * len(inputs), requirements=requirements, high=high)
 
 
 class _Fusion:
@@ -77,7 +78,7 @@ class _Fusion:
         self.labels: dict[Expr, str] = {}  # of the leaves that errors name
 
     def leaf(self, arg: Node | float) -> Expr:
-        leaf = variable(f"node[{arg._serial}]" if isinstance(arg, Node) else f"number[{float(arg).hex()}]")
+        leaf = variable(f"node[{id(arg)}]" if isinstance(arg, Node) else f"number[{float(arg).hex()}]")
         self.behind[leaf] = arg
         return leaf
 

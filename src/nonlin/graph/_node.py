@@ -181,14 +181,15 @@ def as_node(value: Any) -> Node:
 
 
 def ordered(outputs: Iterable[Node]) -> list[Node]:
-    """Every node that `outputs` depend on, inputs first: a node is always made after its inputs."""
-    found = set(outputs)
-    stack = list(found)
+    """Every node that `outputs` depend on, once, each after its inputs."""
+    done: dict[Node, None] = {}
+    stack = list(outputs)[::-1]
     while stack:
-        new = set(stack.pop().inputs) - found
-        found |= new
-        stack += new
-    return sorted(found, key=lambda node: node._serial)
+        if waiting := [] if stack[-1] in done else [each for each in stack[-1].inputs if each not in done]:
+            stack += reversed(waiting)
+        else:
+            done[stack.pop()] = None
+    return list(done)
 
 
 def as_nodes(function: str, nodes: Any) -> list[Node]:

@@ -8,8 +8,9 @@ from dataclasses import replace
 from functools import cached_property, reduce
 from typing import Any
 
-from nonlin._ir.expr import FALSE, ONE, ZERO, Expr, node, real, select, variable
+from nonlin._ir.expr import FALSE, ONE, ZERO, Expr, FormulaError, node, real, select, variable
 from nonlin._ir.primitives import surrogate
+from nonlin._ir.walk import variables
 from nonlin._kernels import dtypes
 from nonlin._kernels.dtypes import DType
 from nonlin._kernels.layout import NUMBER, dense, output_type, result_type, results_of
@@ -31,6 +32,10 @@ class Operation(Node):
         self._op, self._args, self._deciding, self._factors = op, tuple(args), deciding, factors
         self._positions = [position for position, arg in enumerate(args) if isinstance(arg, Node)]
         self._is_zero = all(part is ZERO for part in parts(op.outputs[0]))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without kernels."""
+        return {key: value for key, value in vars(self).items() if key != "_alone"} | {"_op": replace(self._op)}
 
     def compute(self, input_vals: Sequence[Any], output_val: Any, stream_handle: Any = None) -> None:
         self._check_count("input_vals", input_vals)
@@ -126,7 +131,9 @@ def lift(name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: M
     def traced(key: int | str, value: Any) -> Any:
         is_array = isinstance(value, list | tuple) or (hasattr(value, "shape") and not isinstance(value, numbers.Real))
         if not is_array and not isinstance(value, Node):
-            if not isinstance(value, numbers.Real | None):
+            if isinstance(value, Expr) and variables([value]):
+                raise FormulaError("a formula cannot capture a graph node: make it an argument and pass it in the call")
+            if not isinstance(value, numbers.Real | Expr | None):
                 raise TypeError(f"{name}: takes graph nodes, arrays and numbers, got {type(value).__name__}")
             return value
         leaf = variable(f"input {len(inputs) + 1}")
