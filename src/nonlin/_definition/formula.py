@@ -19,9 +19,6 @@ from nonlin._kernels.op import Op
 RESERVED = ("out", "precision", "save", "wrt", "order")
 
 
-CHANNELWISE = "[channel]"  # ends the name of such a parameter's variable, so that every derived op still shows it
-
-
 class _Marker:
     def __init__(self, name: str) -> None:
         self._name = name
@@ -165,10 +162,7 @@ class Formula:
         return result, requirements
 
     def _trace(self, selectors: Sequence[Any]) -> Variant:
-        values = [
-            variable(name + CHANNELWISE * (name in self.channelwise)) if each is RUNTIME else each
-            for name, each in zip(self.names, selectors, strict=True)
-        ]
+        values = [variable(name) if each is RUNTIME else each for name, each in zip(self.names, selectors, strict=True)]
         inputs = [value for value in values if isinstance(value, Expr)]
         data = tuple(range(sum(each is RUNTIME for each in selectors[: self.data_count])))
         result, requirements = self.expression(values)

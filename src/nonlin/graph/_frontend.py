@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from nonlin._definition.formula import CHANNELWISE
 from nonlin._frontends import requirements
 from nonlin._frontends.base import Frontend
 from nonlin._kernels.op import Op, derived
@@ -74,17 +73,12 @@ def _single(op: Op, index: int) -> Op:
 
 def _nodes(op_name: str, op: Op, args: Sequence[Any]) -> list[Node]:
     requirements.check(op, args, wide=True, library=None)
-    reshaped = {
-        position: _Reshape(arg, args[0], _along_channels)
-        for position, arg in enumerate(args)
-        if isinstance(arg, Node) and op.inputs[position].attr.endswith(CHANNELWISE)
-    }
-    ready = [reshaped.get(position, arg) for position, arg in enumerate(args)]
-    nodes = [Operation(op_name, _single(op, index), ready) for index in range(len(op.outputs))]
-    return [
-        _Reshape(node, args[like], _as_model) if like in reshaped else node
-        for node, like in zip(nodes, op.like, strict=True)
-    ]
+    nodes: list[Node] = []
+    for index, like in enumerate(op.like):
+        node, model = Operation(op_name, _single(op, index), args), None if like is None else args[like]
+        per_channel = isinstance(model, _Reshape) and model._rule is _along_channels
+        nodes.append(_Reshape(node, args[like or 0].inputs[0], _as_model) if per_channel else node)
+    return nodes
 
 
 class GraphFrontend(Frontend):
@@ -105,8 +99,12 @@ class GraphFrontend(Frontend):
     def uniform(self, op: Op, x: Any, low: Any, high: Any) -> Any:
         return low + (high - low) * _Uniform([zeros_like(x)], op_name="uniform")
 
+    def along_channels(self, array: Any, x: Any, label: str) -> Any:
+        """Shapes are known only when the graph runs."""
+        return _Reshape(array, x, _along_channels) if isinstance(array, Node) else array
+
     def reshape(self, array: Any, shape: tuple[int, ...]) -> Any:
-        """Only per-channel parameters and their gradients are reshaped, which `_nodes` has seen to."""
+        """Asked only of a per-channel parameter's gradient, which `_nodes` has reshaped."""
         return array
 
 
