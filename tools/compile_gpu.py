@@ -80,7 +80,7 @@ def main() -> int:
 
     if cells and set(options.names) == set(nonlin.catalog()) and set(TABLE_DTYPES) <= set(options.dtypes):
         page = PAGE.read_text(encoding="utf-8")
-        PAGE.write_text(re.sub(r"(?m)^\| Function \|.*\n(\|.*\n)*", table(cells), page), encoding="utf-8")
+        PAGE.write_text(re.sub(r"(?m)^\| Function \| bfloat16 .*\n(\|.*\n)*", table(cells), page), encoding="utf-8")
     print(f"{failures} kernels with faults")
     return int(failures > 0)
 

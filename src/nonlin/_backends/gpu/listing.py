@@ -3,6 +3,7 @@
 import importlib
 import re
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 from nonlin._backends.gpu.plan import Launch, Plan
@@ -28,9 +29,8 @@ def compile_for(launch: Launch, target: str, misaligned: Sequence[int] = ()) -> 
         raise ValueError(f"target must be one of {', '.join(TARGETS)}, got {target!r}")
     optional("triton", "triton", "a GPU listing")
     gpu = importlib.import_module("triton.backends.compiler").GPUTarget(*TARGETS[target])
-    return importlib.import_module("nonlin._backends.gpu.compiler").build(
-        launch.source, launch.aligned(misaligned), gpu
-    )
+    compiler = importlib.import_module("nonlin._backends.gpu.compiler")
+    return compiler.build(launch.source, launch.aligned(misaligned), gpu)
 
 
 def typical_launch(op: Op, dtype: DType, numbers: Sequence[int] | None = None) -> Launch:
@@ -43,7 +43,7 @@ def typical_launch(op: Op, dtype: DType, numbers: Sequence[int] | None = None) -
         if position in numbers:
             return NUMBER
         if op.inputs[position].is_condition:
-            return Operand(MASK, (dense(MASK, whole, range(rank)).size // 8,), (1,))
+            return Operand(MASK, (prod(whole) // 8,), (1,))
         shape = tuple(2 * size if axis is not None and k == axis % rank else size for k, size in enumerate(whole))
         return dense(dtype, shape, range(rank))
 

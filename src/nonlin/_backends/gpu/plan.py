@@ -98,8 +98,8 @@ class Plan:
         reads, writes = [loops.reads[k] for k in needed], [loops.writes[j] for j in chosen]
         sums = {access.source: self.results[access.source - self._inputs] for access in writes if access.summed}
         if sums:
-            in_place = last and all(map(_is_dense, sums.values()))
-            geometry = tile_sum(program, loops.sizes, reads, writes, in_place=in_place)
+            direct = last and all(map(_is_dense, sums.values()))
+            geometry = tile_sum(program, loops.sizes, reads, writes, direct=direct)
         else:
             geometry = tile_map(program, loops.sizes, reads, writes)
         slots = []

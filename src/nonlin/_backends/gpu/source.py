@@ -9,7 +9,7 @@ from math import prod
 from typing import NamedTuple
 
 from nonlin._backends.gpu.operations import Body, Operations, type_name
-from nonlin._backends.gpu.tiling import VECTOR, Step, Tiling
+from nonlin._backends.gpu.tiling import VECTOR, Step, Tiling, length
 from nonlin._ir.expr import FALSE, ZERO, Expr, real
 from nonlin._ir.walk import evaluated_arguments, topological
 from nonlin._kernels.dtypes import FLOAT64, MASK, NUMBER, DType
@@ -40,10 +40,6 @@ def _signature_type(dtype: DType) -> str:
     for long, short in (("bfloat", "bf"), ("float", "fp"), ("uint", "u"), ("int", "i")):
         name = name.replace(long, short)
     return name if dtype is NUMBER else f"*{name}"
-
-
-def _length(roots: Sequence[Expr]) -> int:
-    return sum(bool(expr.args) for expr in topological(roots, evaluated_arguments))
 
 
 class _Kernel:
@@ -128,7 +124,7 @@ class _Kernel:
             for k, value in enumerate(self.evaluate(roots, dict(values)), start=len(self.tiling.reads)):
                 write(k, value)
 
-        if not vote or rare is FALSE or _length(general) - _length([*usual, rare]) < _WORTH_A_VOTE:
+        if not vote or rare is FALSE or length(general) - length([*usual, rare]) < _WORTH_A_VOTE:
             compute(general)
             return
         found = " | ".join(self.in_any_lane(term, values) for term in self.program.rare_conditions)

@@ -13,6 +13,7 @@ from enum import Enum
 from math import prod
 from typing import NamedTuple
 
+from nonlin._ir.expr import Expr
 from nonlin._ir.walk import evaluated_arguments, topological
 from nonlin._kernels.dtypes import MASK, NUMBER, DType
 from nonlin._kernels.layout import Access, Shape
@@ -71,6 +72,11 @@ class Geometry(NamedTuple):
     arguments: dict[str, int]  # by the names of the kernel's parameters
 
 
+def length(roots: Sequence[Expr]) -> int:
+    """How many operations it takes to compute these."""
+    return sum(bool(expr.args) for expr in topological(roots, evaluated_arguments))
+
+
 def _ceil(a: int, b: int) -> int:
     return -(-a // b)
 
@@ -112,8 +118,7 @@ def _lanes(program: Program, reads: Sequence[Access], writes: Sequence[Access]) 
 
 def _parts(program: Program, lanes: int) -> int:
     """Two groups a thread keep enough loads in flight, and halve the share of a program's fixed costs."""
-    length = sum(bool(expr.args) for expr in topological(program.general, evaluated_arguments))
-    return 2 if length * lanes * max(program.compute.size // 4, 1) <= _LONG_PROGRAM else 1
+    return 2 if length(program.general) * lanes * max(program.compute.size // 4, 1) <= _LONG_PROGRAM else 1
 
 
 def tile_map(program: Program, sizes: Shape, reads: Sequence[Access], writes: Sequence[Access]) -> Geometry:
@@ -132,33 +137,22 @@ def tile_map(program: Program, sizes: Shape, reads: Sequence[Access], writes: Se
     rank, grouped = len(sizes) if indexed else 0, grouped and indexed
     tiling = Tiling(shape, *ports, rank, grouped, indexed and elements > _NARROW, parts, elements % lanes > 0)
     extents = (*sizes[:-1], sizes[-1] // lanes) if grouped else sizes
-    return Geometry(
-        tiling,
-        _ceil(elements, parts * prod(shape)),
-        1,
-        {"elements": elements, **_arguments(extents, [*reads, *writes])},
-    )
-
-
-def _inner_width(inner: int, *, reducing: bool) -> int:
-    """Elements of the inner space in a sum's tile. A few classes, so that short rows do not leave most threads idle."""
-    if reducing:
-        return 2**31 if inner >= 512 else 32
-    return 64 if inner >= 32 else 8
+    arguments = {"elements": elements, **_arguments(extents, [*reads, *writes])}
+    return Geometry(tiling, _ceil(elements, parts * prod(shape)), 1, arguments)
 
 
 def tile_sum(
-    program: Program, sizes: Shape, reads: Sequence[Access], writes: Sequence[Access], *, in_place: bool
+    program: Program, sizes: Shape, reads: Sequence[Access], writes: Sequence[Access], *, direct: bool
 ) -> Geometry:
-    """The summed writes all run over the same loops. With `in_place`, a single chunk goes straight to the results."""
+    """The summed writes all run over the same loops. With `direct`, a single chunk goes straight to the results."""
     reduced = tuple(axis for axis, stride in enumerate(next(a for a in writes if a.summed).strides) if not stride)
     kept = tuple(axis for axis in range(len(sizes)) if axis not in reduced)
     lanes = _lanes(program, reads, writes)
     tile, along_rows = THREADS * lanes, len(sizes) - 1 in reduced
     lanes = 1 if sizes[-1] % lanes else lanes
-    width = min(
-        _inner_width(prod(sizes[axis] for axis in (reduced if along_rows else kept)), reducing=along_rows), tile
-    )
+    # A few classes of tile, so that a short inner space does not leave most threads idle.
+    inner = prod(sizes[axis] for axis in (reduced if along_rows else kept))
+    width = (tile if inner >= 512 else 32) if along_rows else (64 if inner >= 32 else 8)
     shape = tile // width, width // lanes, lanes
 
     extents = (*sizes[:-1], sizes[-1] // lanes)
@@ -168,7 +162,7 @@ def tile_sum(
     chunks = _ceil(reduced_tiles, max(_ceil(kept_tiles * reduced_tiles, _PROGRAMS), _FEWEST_STEPS))
 
     ports = tuple(_port(access, lanes) for access in reads), tuple(_port(access, lanes) for access in writes)
-    partial = chunks > 1 or not in_place
+    partial = chunks > 1 or not direct
     tiling = Tiling(
         shape, *ports, len(sizes), grouped=True, huge=prod(sizes) > _NARROW, reduced=reduced, partial=partial
     )
