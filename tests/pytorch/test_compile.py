@@ -179,6 +179,21 @@ def test_rrelu_keeps_its_slopes_for_the_backward_pass():
     assert_close(torch.autograd.grad(y.sum(), x)[0], -y)
 
 
+@pytest.mark.filterwarnings("error:Dynamo does not know how to trace")
+@pytest.mark.parametrize("compiled_autograd", [False, True])
+def test_an_eager_graph_is_differentiated_inside_a_compiled_function(compiled_autograd):
+    def f(x, p):
+        return nonlin.leaky_relu(serf(nonlin.silu(x), p))
+
+    expected = value_and_gradients(lambda x, p: f(x, p).sum(), *inputs())[1:]
+    with torch._dynamo.config.patch(compiled_autograd=compiled_autograd):
+        step = traced(lambda loss: (-loss).backward(), fullgraph=False)
+        for _ in range(2):
+            x, p = inputs(requires_grad=True)
+            step(f(x, p).sum())
+            assert_close((x.grad, p.grad), expected)
+
+
 class OperatorCalls(TorchDispatchMode):
     def __init__(self):
         super().__init__()

@@ -176,3 +176,8 @@ def test_hooks_may_hand_back_another_layout():
     for unpack in (torch.clone, torch.clone, lambda t: t.t().contiguous().t(), lambda t: torch._neg_view(-t)):
         with torch.autograd.graph.saved_tensors_hooks(torch.clone, unpack):
             assert_close(value_and_gradients(nonlin.silu, x), expected)
+
+
+def test_symbolic_trace():
+    pair = PAIRS[-1]
+    agree(torch.fx.symbolic_trace(lambda x, p: pair.ours(x, beta=p)), pair)

@@ -29,7 +29,7 @@ def _run(handle: str, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     return getattr(BY_HANDLE[handle], method)(*args, **kwargs)
 
 
-@torch.compiler.allow_in_graph
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _in_graph(handle: str, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return _run(handle, method, _constant(args), {name: _constant(value) for name, value in kwargs.items()})
 

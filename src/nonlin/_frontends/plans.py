@@ -10,7 +10,8 @@ _MOST = 512  # for each op; a program with ever new shapes would otherwise grow 
 
 
 def remember(op: Op, key: tuple[Any, ...], plan: T) -> T:
-    return remember_in(op.plans, key, plan)
+    remember_in(op.plans, key, plan)
+    return plan
 
 
 def remember_in(plans: dict[Any, T], key: Any, plan: T) -> T:

@@ -11,7 +11,7 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
 from nonlin._frontends.torch import batching, dispatcher, execute, export
-from nonlin._frontends.torch.context import SYMBOLIC_TYPES, is_exporting, is_intercepted
+from nonlin._frontends.torch.context import SYMBOLIC_TYPES, is_exporting, is_intercepted, never_compiled
 from nonlin._frontends.torch.library import TORCH_DTYPES
 from nonlin._frontends.torch.observer import OBSERVER
 from nonlin._kernels.layout import Operand
@@ -25,7 +25,8 @@ Gradients = tuple[Tensor | None, ...]
 def direct(function: Any) -> Callable[..., Any]:
     """`function.apply` without the Python that PyTorch wraps around it and its backward pass, which takes longer than
     a small kernel and refuses torch.func."""
-    function._backward_cls.apply = function.backward
+    function._backward_cls.apply = never_compiled(function.backward)
+    function.backward = staticmethod(torch._disable_dynamo(function.backward))  # the one that compiled autograd calls
     apply: Callable[..., Any] = super(torch.autograd.Function, function).apply
     return apply
 

@@ -1,7 +1,8 @@
 """When a kernel may touch a tensor's memory: the tensor is plain, and PyTorch is not watching the calls."""
 
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch._C import (
@@ -11,9 +12,11 @@ from torch._C import (
     _is_tracing,
     _len_torch_dispatch_stack,
 )
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
+F = TypeVar("F", bound=Callable[..., Any])
 Tensor = torch.Tensor
 PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 SYMBOLIC_TYPES = frozenset({FakeTensor, FunctionalTensor})  # what plain tensors become under torch.compile
@@ -48,3 +51,10 @@ def is_exporting() -> bool:
 def is_distributed(value: Any) -> bool:
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(value, module.DTensor)
+
+
+def never_compiled(function: F) -> F:
+    """Keep Dynamo out of the function and all that it calls, at no cost to a call. Dynamo takes any frame that runs
+    under torch.compile, such as those of a backward pass that a compiled training step starts."""
+    set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
+    return function

@@ -19,7 +19,7 @@ from nonlin._kernels.op import Op
 Tensor = torch.Tensor
 TEAM = OpenMP(Path(torch._C.__file__), torch.get_num_threads)
 # Inductor's allocator. It skips the dispatcher, and takes half the time of empty_like.
-_empty = torch._C._dynamo.guards._empty_strided_cpu
+_empty = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 no_elements = partial(_empty, (0,), (1,), torch.float32)
 
 

@@ -80,7 +80,7 @@ def call(op: Op, args: Sequence[Any]) -> list[Tensor]:
     return results
 
 
-@torch.library.register_fake(RUN, lib=LIBRARY)
+@torch.library.register_fake(RUN, lib=LIBRARY)  # type: ignore[untyped-decorator]
 def _without_data(*arguments: Any) -> list[Tensor]:
     op, args = unflatten(*arguments)
     return shapes.empty_results(op, args, device_of(args))

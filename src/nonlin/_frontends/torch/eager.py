@@ -80,6 +80,7 @@ def _repeating(op: Op, tensors: Sequence[int], save: str | None, inplace: bool, 
             words.append(words[0])
             if x.is_inference():
                 checks.writable(op, out)
+        compute: Callable[[], Sequence[Tensor]]
         if launch is None or execute.FORCE_GPU_BACKEND:
             compute = partial(execute.on_plain_tensors, forward, args, out)
         else:

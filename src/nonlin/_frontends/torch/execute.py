@@ -17,6 +17,7 @@ from nonlin._frontends.torch.context import (
     is_exporting,
     is_intercepted,
     is_plain,
+    never_compiled,
 )
 from nonlin._frontends.torch.library import device_of, operand_of
 from nonlin._kernels.aliasing import Aliasing
@@ -34,6 +35,7 @@ def _sibling(name: str) -> ModuleType:
     return importlib.import_module(f"{__package__}.{name}")
 
 
+@never_compiled
 def execute(op: Op, args: Sequence[Any], out: Sequence[Tensor] = ()) -> Sequence[Tensor]:
     """The op's results. `out` stands for the first ones, and the caller bumps its versions."""
     intercepted = is_intercepted()

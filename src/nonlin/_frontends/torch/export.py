@@ -14,7 +14,7 @@ import torch
 
 from nonlin._backends.portable import evaluate
 from nonlin._frontends.torch import shapes
-from nonlin._frontends.torch.library import device_of, element_type
+from nonlin._frontends.torch.library import device_of, element_type, shape_of
 from nonlin._frontends.torch.portable import TorchLibrary, with_boolean_masks
 from nonlin._ir.derivative import derivative
 from nonlin._ir.expr import ZERO, Expr, node, select, variable
@@ -45,7 +45,7 @@ class _TracedLibrary(_StandardLibrary):
 
     def broadcast(self, array: Any, shape: tuple[Any, ...]) -> Any:
         sizes, models = shape
-        return array if shapes.same(shapes.shape_of(array), sizes) else torch.broadcast_tensors(array, *models)[0]
+        return array if shapes.same(shape_of(array), sizes) else torch.broadcast_tensors(array, *models)[0]
 
     def sum_like(self, array: Any, model: Any) -> Any:
         return array.sum_to_size(model.shape) if isinstance(model, Tensor) else array.sum()

@@ -74,7 +74,7 @@ def with_boolean_masks(op: Op, args: Sequence[Any]) -> list[Any]:
     return [unpacked(arg) if each.is_condition and arg.dtype is torch.uint8 else arg for each, arg in pairs]
 
 
-def _packed(mask: Tensor, order: Sequence[int]) -> Tensor:
+def _packed(mask: Tensor, order: list[int]) -> Tensor:
     flat = mask.permute(order).reshape(-1).to(torch.uint8)
     octets = torch.nn.functional.pad(flat, (0, -flat.shape[0] % 8)).view(-1, 8)
     return (octets << torch.arange(8, dtype=torch.uint8, device=mask.device)).sum(1, dtype=torch.uint8)

@@ -87,12 +87,12 @@ def axis_order(model: Operand, rank: int) -> list[int]:
         if not (surely(size <= 1) or surely(stride == 0))
     }
 
-    def is_faster(a: int, b: int) -> bool:
+    def compare(a: int, b: int) -> int:
         # A stride of n is the smaller beside one of n·rows, though the number of rows may be unknown.
         m, n = strides[a], strides[b]
-        return surely(m < n) or (not surely(m >= n) and surely(n % m == 0))
+        return -1 if surely(m > n) or (not surely(m <= n) and surely(m % n == 0)) else 0
 
-    ranked = dict(zip(strides, sorted(strides, key=cmp_to_key(lambda a, b: -is_faster(b, a))), strict=True))
+    ranked = dict(zip(strides, sorted(strides, key=cmp_to_key(compare)), strict=True))
     return [ranked.get(axis, axis) for axis in range(rank)]
 
 
