@@ -35,6 +35,7 @@ def check(gpu, f, x_shape, slope_shape, dtype):
 SHAPES = [
     ((10_000,), ()),  # one sum, in several chunks
     ((5_001,), (1,)),  # ragged
+    ((3, 8), ()),  # nothing kept, and less than a tile
     ((5, 3, 1000), (3, 1)),  # long rows
     ((3, 37, 7, 7), (37, 1, 1)),  # short rows, which groups straddle
     ((130, 16), (130, 1)),
@@ -51,10 +52,37 @@ def test_parameters_and_their_sums(gpu, leaky, shapes, dtype):
     check(gpu, leaky, *shapes, dtype)
 
 
-@pytest.mark.parametrize("shapes", [SHAPES[3], SHAPES[7]], ids=str)
+@pytest.mark.parametrize("shapes", [SHAPES[4], SHAPES[8]], ids=str)
 def test_64_bit_indices(gpu, leaky, shapes, monkeypatch):
     monkeypatch.setattr(tiling, "_NARROW", 0)
     check(gpu, leaky, *shapes, np.float32)
+
+
+def scattered(shape, dtype, random):
+    """Whole numbers in any stride order, with steps and gaps."""
+    order = random.permutation(len(shape)) if random.random() < 0.4 else np.arange(len(shape))
+    cuts = [slice(random.choice([0, 0, 0, 1, 8]), None, random.choice([1, 1, 1, 2])) for _ in shape]
+    whole = whole_numbers([shape[k] * cut.step + cut.start for k, cut in zip(order, cuts, strict=True)], dtype, random)
+    return whole[(*cuts, ...)].transpose(np.argsort(order))
+
+
+@nonlin.activation
+def packed_product(x, scale, shift):
+    gate, up = nonlin.math.halves(x)
+    return scale * gate * up + shift
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_layouts(gpu, seed):
+    random, dtype = np.random.default_rng(seed), DTYPES[seed % 4]
+    shape = tuple(random.choice([1, 2, 3, 8, 16, 33], random.integers(1, 4)))
+    x, scale, shift = ([n if random.random() < kept else 1 for n in shape] for kept in (0.9, 0.5, 0.3))
+    arrays = [scattered(each, dtype, random) for each in ([*x[:-1], 2 * shape[-1]], scale, shift)]
+    y = packed_product(*arrays)
+    assert same_bits(gpu.get(packed_product(*map(gpu.put, arrays))), y)
+    arrays, wrt = [scattered(y.shape, dtype, random), *arrays], ("x", "scale", "shift")
+    got = packed_product.grad(*map(gpu.put, arrays), wrt=wrt)
+    assert all(map(same_bits, map(gpu.get, got), packed_product.grad(*arrays, wrt=wrt)))
 
 
 def test_partial_sums_that_need_further_rounds(gpu, leaky, monkeypatch):

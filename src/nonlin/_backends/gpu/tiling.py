@@ -152,7 +152,7 @@ def tile_sum(
     lanes = 1 if sizes[-1] % lanes else lanes
     # A few classes of tile, so that a short inner space does not leave most threads idle.
     inner = prod(sizes[axis] for axis in (reduced if along_rows else kept))
-    width = (tile if inner >= 512 else 32) if along_rows else (64 if inner >= 32 else 8)
+    width = (tile if inner >= 512 or not kept else 32) if along_rows else (64 if inner >= 32 else 8)
     shape = tile // width, width // lanes, lanes
 
     extents = (*sizes[:-1], sizes[-1] // lanes)
