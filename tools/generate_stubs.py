@@ -16,19 +16,21 @@ HEADER = '''\
 # mypy: disable-error-code="override"
 
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any, Literal, Protocol, TypeAlias
 
 from typing_extensions import TypeVar
 
 from nonlin._definition import Activation
-from nonlin.math import Real
+from nonlin.math import Expr, Real
 
 class Array(Protocol):
     """An array of any supported library."""
     @property
     def shape(self) -> Any: ...
 
-ArrayT = TypeVar("ArrayT", bound=Array, default=Any)
+ArrayT = TypeVar("ArrayT", bound=Array | Expr, default=Any)
+Plain: TypeAlias = float | Fraction | Sequence[Any]
 Values: TypeAlias = Real | Sequence[Any]
 Wrt: TypeAlias = str | Sequence[str] | None
 Precision: TypeAlias = Literal["default", "high"] | None
@@ -40,7 +42,7 @@ OUT_AND_PRECISION = ["out: Any = None", "precision: Precision = None"]
 def declared(parameter: inspect.Parameter, first: bool) -> str:
     """A number or an expression in the formula is a number or an array in a call."""
     if first:
-        return f"{parameter.name}: ArrayT | Values"
+        return f"{parameter.name}: ArrayT | Plain"
     default = parameter.default
     selects = isinstance(default, bool | str) or parameter.name == "dim"
     kind = type(default).__name__ if selects else "Array | Values" + " | None" * (default is None)
@@ -66,7 +68,7 @@ def entry(name: str, activation: nonlin.Activation) -> str:
     x, *rest = (declared(each, not k) for k, each in enumerate(own))
     parameters = [each for each in rest if not each.startswith("inplace:")]
     docstring, derived = inspect.getdoc(activation) or "", ["wrt: Wrt = None", *OUT_AND_PRECISION]
-    any_x = x.replace("ArrayT", "Array")
+    any_x = x.replace("ArrayT | Plain", "Array | Values")
     lines = [
         f"class _{name}(Activation):",
         quoted(docstring, 4),

@@ -32,7 +32,7 @@ def members(cls):
 
 def described(path, value):
     if inspect.isclass(value):
-        yield f"class {path}{signature(value.__init__) if inspect.isfunction(value.__init__) else ''}"
+        yield f"class {path}{signature(value) if inspect.isfunction(value.__init__) else ''}"
         for name in members(value):
             yield from described(f"{path}.{name}", getattr(value, name, None))
     elif (inspect.isroutine(value) and callable(value)) or isinstance(value, nonlin.Activation):
