@@ -4,19 +4,21 @@
 # mypy: disable-error-code="override"
 
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any, Literal, Protocol, TypeAlias
 
 from typing_extensions import TypeVar
 
 from nonlin._definition import Activation
-from nonlin.math import Real
+from nonlin.math import Expr, Real
 
 class Array(Protocol):
     """An array of any supported library."""
     @property
     def shape(self) -> Any: ...
 
-ArrayT = TypeVar("ArrayT", bound=Array, default=Any)
+ArrayT = TypeVar("ArrayT", bound=Array | Expr, default=Any)
+Plain: TypeAlias = float | Fraction | Sequence[Any]
 Values: TypeAlias = Real | Sequence[Any]
 Wrt: TypeAlias = str | Sequence[str] | None
 Precision: TypeAlias = Literal["default", "high"] | None
@@ -67,7 +69,7 @@ class _celu(Activation):
     Barron, "Continuously Differentiable Exponential Linear Units", 2017.
     """
     def __call__(
-        self, x: ArrayT | Values, alpha: Array | Values = 1.0, inplace: bool = False, *, out: Any = None,
+        self, x: ArrayT | Plain, alpha: Array | Values = 1.0, inplace: bool = False, *, out: Any = None,
         precision: Precision = None, save: Save = None,
     ) -> ArrayT:
         """x if x > 0, else alpha·(exp(x/alpha) − 1). Slope 1 at 0. Tends to −alpha and inf.
@@ -99,7 +101,7 @@ class _elu(Activation):
     Clevert, Unterthiner and Hochreiter, "Fast and Accurate Deep Network Learning by Exponential Linear Units", 2015.
     """
     def __call__(
-        self, x: ArrayT | Values, alpha: Array | Values = 1.0, inplace: bool = False, *, out: Any = None,
+        self, x: ArrayT | Plain, alpha: Array | Values = 1.0, inplace: bool = False, *, out: Any = None,
         precision: Precision = None, save: Save = None,
     ) -> ArrayT:
         """x if x > 0, else alpha·(eˣ − 1). Slope alpha at 0. Tends to −alpha and inf.
@@ -131,7 +133,7 @@ class _geglu(Activation):
     Shazeer, "GLU Variants Improve Transformer", 2020.
     """
     def __call__(
-        self, gate: ArrayT | Values, up: Array | Values | None = None, approximate: str = 'none', *, out: Any = None,
+        self, gate: ArrayT | Plain, up: Array | Values | None = None, approximate: str = 'none', *, out: Any = None,
         precision: Precision = None, save: Save = None,
     ) -> ArrayT:
         """gelu(gate, approximate)·up. Given one array, gate is the first half of its last axis and up the second. Smooth.
@@ -163,7 +165,7 @@ class _gelu(Activation):
     Hendrycks and Gimpel, "Gaussian Error Linear Units", 2016.
     """
     def __call__(
-        self, x: ArrayT | Values, approximate: str = 'none', *, out: Any = None, precision: Precision = None,
+        self, x: ArrayT | Plain, approximate: str = 'none', *, out: Any = None, precision: Precision = None,
         save: Save = None,
     ) -> ArrayT:
         """x·Φ(x), or with approximate="tanh", x·(1 + tanh(√(2/π)·(x + 0.044715·x³)))/2. Smooth. Tends to 0 and inf.
@@ -195,7 +197,7 @@ class _glu(Activation):
     Dauphin et al., "Language Modeling with Gated Convolutional Networks", 2016.
     """
     def __call__(
-        self, x: ArrayT | Values, dim: int = -1, *, out: Any = None, precision: Precision = None, save: Save = None,
+        self, x: ArrayT | Plain, dim: int = -1, *, out: Any = None, precision: Precision = None, save: Save = None,
     ) -> ArrayT:
         """The first half of x along `dim`, times σ of the second half. Smooth. Tends to 0 and to the first half.
 
@@ -226,7 +228,7 @@ class _hardshrink(Activation):
     Donoho and Johnstone, "Ideal Spatial Adaptation by Wavelet Shrinkage", 1994.
     """
     def __call__(
-        self, x: ArrayT | Values, lambd: Array | Values = 0.5, *, out: Any = None, precision: Precision = None,
+        self, x: ArrayT | Plain, lambd: Array | Values = 0.5, *, out: Any = None, precision: Precision = None,
         save: Save = None,
     ) -> ArrayT:
         """0 if |x| ≤ lambd, else x. Slope 0 at ±lambd. Tends to −inf and inf.
@@ -258,7 +260,7 @@ class _hardsigmoid(Activation):
     Howard et al., "Searching for MobileNetV3", 2019.
     """
     def __call__(
-        self, x: ArrayT | Values, inplace: bool = False, *, out: Any = None, precision: Precision = None,
+        self, x: ArrayT | Plain, inplace: bool = False, *, out: Any = None, precision: Precision = None,
         save: Save = None,
     ) -> ArrayT:
         """(x + 3)/6, limited to [0, 1]. Slope 0 at ±3. Tends to 0 and 1.
@@ -287,7 +289,7 @@ class _hardswish(Activation):
     Howard et al., "Searching for MobileNetV3", 2019.
     """
     def __call__(
-        self, x: ArrayT | Values, inplace: bool = False, *, out: Any = None, precision: Precision = None,
+        self, x: ArrayT | Plain, inplace: bool = False, *, out: Any = None, precision: Precision = None,
         save: Save = None,
     ) -> ArrayT:
         """x·hardsigmoid(x). Slope 0 at −3 and 1 at 3. Tends to 0 and inf.
@@ -316,7 +318,7 @@ class _hardtanh(Activation):
     Collobert, "Large Scale Machine Learning", 2004.
     """
     def __call__(
-        self, x: ArrayT | Values, min_val: Array | Values = -1.0, max_val: Array | Values = 1.0, inplace: bool = False,
+        self, x: ArrayT | Plain, min_val: Array | Values = -1.0, max_val: Array | Values = 1.0, inplace: bool = False,
         *, out: Any = None, precision: Precision = None, save: Save = None,
     ) -> ArrayT:
         """x limited to [min_val, max_val]. Slope 0 at both ends. Tends to min_val and max_val.
@@ -348,7 +350,7 @@ class _leaky_relu(Activation):
     Maas, Hannun and Ng, "Rectifier Nonlinearities Improve Neural Network Acoustic Models", 2013.
     """
     def __call__(
-        self, x: ArrayT | Values, negative_slope: Array | Values = 0.01, inplace: bool = False, *, out: Any = None,
+        self, x: ArrayT | Plain, negative_slope: Array | Values = 0.01, inplace: bool = False, *, out: Any = None,
         precision: Precision = None, save: Save = None,
     ) -> ArrayT:
         """x if x > 0, else negative_slope·x. Slope negative_slope at 0. Tends to −inf and inf.
@@ -377,7 +379,7 @@ Maas, Hannun and Ng, "Rectifier Nonlinearities Improve Neural Network Acoustic M
 class _logsigmoid(Activation):
     """ln σ(x) = −softplus(−x), the log-likelihood of logistic regression. Smooth. Tends to −inf and 0."""
     def __call__(
-        self, x: ArrayT | Values, *, out: Any = None, precision: Precision = None, save: Save = None,
+        self, x: ArrayT | Plain, *, out: Any = None, precision: Precision = None, save: Save = None,
     ) -> ArrayT:
         """ln σ(x) = −softplus(−x), the log-likelihood of logistic regression. Smooth. Tends to −inf and 0."""
     def grad(
@@ -399,7 +401,7 @@ class _mish(Activation):
     Misra, "Mish: A Self Regularized Non-Monotonic Activation Function", 2019.
     """
     def __call__(
-        self, x: ArrayT | Values, inplace: bool = False, *, out: Any = None, precision: Precision = None,
+        self, x: ArrayT | Plain, inplace: bool = False, *, out: Any = None, precision: Precision = None,
         save: Save = None,
     ) -> ArrayT:
         """x·tanh(softplus(x)). Smooth. Tends to 0 and inf.
@@ -428,7 +430,7 @@ class _prelu(Activation):
     He et al., "Delving Deep into Rectifiers", 2015.
     """
     def __call__(
-        self, x: ArrayT | Values, weight: Array | Values, *, out: Any = None, precision: Precision = None,
+        self, x: ArrayT | Plain, weight: Array | Values, *, out: Any = None, precision: Precision = None,
         save: Save = None,
     ) -> ArrayT:
         """x if x > 0, else weight·x, where a 1-D weight runs along axis 1. Slope weight at 0. Tends to −inf and inf.
@@ -460,7 +462,7 @@ class _quick_gelu(Activation):
     Hendrycks and Gimpel, "Gaussian Error Linear Units", 2016.
     """
     def __call__(
-        self, x: ArrayT | Values, *, out: Any = None, precision: Precision = None, save: Save = None,
+        self, x: ArrayT | Plain, *, out: Any = None, precision: Precision = None, save: Save = None,
     ) -> ArrayT:
         """x·σ(1.702·x). Smooth. Tends to 0 and inf.
 
@@ -488,7 +490,7 @@ class _reglu(Activation):
     Shazeer, "GLU Variants Improve Transformer", 2020.
     """
     def __call__(
-        self, gate: ArrayT | Values, up: Array | Values | None = None, *, out: Any = None, precision: Precision = None,
+        self, gate: ArrayT | Plain, up: Array | Values | None = None, *, out: Any = None, precision: Precision = None,
         save: Save = None,
     ) -> ArrayT:
         """relu(gate)·up. Given one array, gate is the first half of its last axis and up the second. Slope 0 at gate = 0.
@@ -520,7 +522,7 @@ class _relu(Activation):
     Nair and Hinton, "Rectified Linear Units Improve Restricted Boltzmann Machines", 2010.
     """
     def __call__(
-        self, x: ArrayT | Values, inplace: bool = False, *, out: Any = None, precision: Precision = None,
+        self, x: ArrayT | Plain, inplace: bool = False, *, out: Any = None, precision: Precision = None,
         save: Save = None,
     ) -> ArrayT:
         """max(x, 0). Slope 0 at 0. Tends to 0 and inf.
@@ -549,7 +551,7 @@ class _relu6(Activation):
     Krizhevsky, "Convolutional Deep Belief Networks on CIFAR-10", 2010.
     """
     def __call__(
-        self, x: ArrayT | Values, inplace: bool = False, *, out: Any = None, precision: Precision = None,
+        self, x: ArrayT | Plain, inplace: bool = False, *, out: Any = None, precision: Precision = None,
         save: Save = None,
     ) -> ArrayT:
         """min(max(x, 0), 6). Slope 0 at 0 and at 6. Tends to 0 and 6.
@@ -579,7 +581,7 @@ class _rrelu(Activation):
     Xu et al., "Empirical Evaluation of Rectified Activations in Convolutional Network", 2015.
     """
     def __call__(
-        self, x: ArrayT | Values, lower: Array | Values = 0.125, upper: Array | Values = 0.3333333333333333,
+        self, x: ArrayT | Plain, lower: Array | Values = 0.125, upper: Array | Values = 0.3333333333333333,
         training: bool = False, inplace: bool = False, *, out: Any = None, precision: Precision = None,
         save: Save = None,
     ) -> ArrayT:
@@ -617,7 +619,7 @@ class _scaled_softplus(Activation):
     TensorFlow 1's tf.contrib.nn.scaled_softplus.
     """
     def __call__(
-        self, x: ArrayT | Values, alpha: Array | Values, clip: Array | Values | None = None, *, out: Any = None,
+        self, x: ArrayT | Plain, alpha: Array | Values, clip: Array | Values | None = None, *, out: Any = None,
         precision: Precision = None, save: Save = None,
     ) -> ArrayT:
         """min(alpha·ln(1 + exp(x/alpha)), clip), which tends to relu as alpha → 0. Where it reaches clip, the gradient goes
@@ -651,7 +653,7 @@ class _selu(Activation):
     Klambauer et al., "Self-Normalizing Neural Networks", 2017.
     """
     def __call__(
-        self, x: ArrayT | Values, inplace: bool = False, *, out: Any = None, precision: Precision = None,
+        self, x: ArrayT | Plain, inplace: bool = False, *, out: Any = None, precision: Precision = None,
         save: Save = None,
     ) -> ArrayT:
         """1.0507·elu(x, 1.6733). Slope 1.7581 at 0. Tends to −1.7581 and inf.
@@ -677,7 +679,7 @@ Klambauer et al., "Self-Normalizing Neural Networks", 2017.
 class _sigmoid(Activation):
     """σ(x) = 1/(1 + e⁻ˣ), Verhulst's logistic function. Smooth. Tends to 0 and 1."""
     def __call__(
-        self, x: ArrayT | Values, *, out: Any = None, precision: Precision = None, save: Save = None,
+        self, x: ArrayT | Plain, *, out: Any = None, precision: Precision = None, save: Save = None,
     ) -> ArrayT:
         """σ(x) = 1/(1 + e⁻ˣ), Verhulst's logistic function. Smooth. Tends to 0 and 1."""
     def grad(
@@ -699,7 +701,7 @@ class _silu(Activation):
     Elfwing, Uchibe and Doya, "Sigmoid-Weighted Linear Units for Neural Network Function Approximation", 2017.
     """
     def __call__(
-        self, x: ArrayT | Values, inplace: bool = False, *, out: Any = None, precision: Precision = None,
+        self, x: ArrayT | Plain, inplace: bool = False, *, out: Any = None, precision: Precision = None,
         save: Save = None,
     ) -> ArrayT:
         """x·σ(x). Smooth. Tends to 0 and inf.
@@ -729,7 +731,7 @@ class _snake(Activation):
     Ziyin, Hartwig and Ueda, "Neural Networks Fail to Learn Periodic Functions and How to Fix It", 2020.
     """
     def __call__(
-        self, x: ArrayT | Values, alpha: Array | Values, beta: Array | Values | None = None, *, out: Any = None,
+        self, x: ArrayT | Plain, alpha: Array | Values, beta: Array | Values | None = None, *, out: Any = None,
         precision: Precision = None, save: Save = None,
     ) -> ArrayT:
         """x + sin²(alpha·x)/beta. beta defaults to alpha, and then alpha = 0 gives the limit x. Smooth. Tends to −inf and
@@ -763,7 +765,7 @@ class _soft_relu(Activation):
     PaddlePaddle's soft_relu, with the true derivative.
     """
     def __call__(
-        self, x: ArrayT | Values, threshold: Array | Values = 40.0, *, out: Any = None, precision: Precision = None,
+        self, x: ArrayT | Plain, threshold: Array | Values = 40.0, *, out: Any = None, precision: Precision = None,
         save: Save = None,
     ) -> ArrayT:
         """softplus of x limited to [−threshold, threshold]. Slope 0 at both ends. Tends to softplus(∓threshold).
@@ -795,7 +797,7 @@ class _softplus(Activation):
     Dugas et al., "Incorporating Second-Order Functional Knowledge for Better Option Pricing", 2000.
     """
     def __call__(
-        self, x: ArrayT | Values, beta: Array | Values = 1.0, threshold: Array | Values | None = None, *,
+        self, x: ArrayT | Plain, beta: Array | Values = 1.0, threshold: Array | Values | None = None, *,
         out: Any = None, precision: Precision = None, save: Save = None,
     ) -> ArrayT:
         """ln(1 + exp(beta·x))/beta, or x where beta·x > threshold if that is given. Smooth. Tends to 0 and inf.
@@ -827,7 +829,7 @@ class _softshrink(Activation):
     Donoho and Johnstone, "Ideal Spatial Adaptation by Wavelet Shrinkage", 1994.
     """
     def __call__(
-        self, x: ArrayT | Values, lambd: Array | Values = 0.5, *, out: Any = None, precision: Precision = None,
+        self, x: ArrayT | Plain, lambd: Array | Values = 0.5, *, out: Any = None, precision: Precision = None,
         save: Save = None,
     ) -> ArrayT:
         """0 if |x| ≤ lambd, else x moved toward 0 by lambd. Slope 0 at ±lambd. Tends to −inf and inf.
@@ -859,7 +861,7 @@ class _softsign(Activation):
     Bergstra et al., "Quadratic Polynomials Learn Better Image Features", 2009.
     """
     def __call__(
-        self, x: ArrayT | Values, *, out: Any = None, precision: Precision = None, save: Save = None,
+        self, x: ArrayT | Plain, *, out: Any = None, precision: Precision = None, save: Save = None,
     ) -> ArrayT:
         """x/(1 + |x|), a sigmoid with polynomial tails. Slope 1 at 0. Tends to −1 and 1.
 
@@ -887,7 +889,7 @@ class _squared_relu(Activation):
     So et al., "Primer: Searching for Efficient Transformers for Language Modeling", 2021.
     """
     def __call__(
-        self, x: ArrayT | Values, *, out: Any = None, precision: Precision = None, save: Save = None,
+        self, x: ArrayT | Plain, *, out: Any = None, precision: Precision = None, save: Save = None,
     ) -> ArrayT:
         """max(x, 0)². Slope 0 at 0. Tends to 0 and inf.
 
@@ -915,7 +917,7 @@ class _squareplus(Activation):
     Barron, "Squareplus: A Softplus-Like Algebraic Rectifier", 2021.
     """
     def __call__(
-        self, x: ArrayT | Values, b: Array | Values = 4.0, *, out: Any = None, precision: Precision = None,
+        self, x: ArrayT | Plain, b: Array | Values = 4.0, *, out: Any = None, precision: Precision = None,
         save: Save = None,
     ) -> ArrayT:
         """(x + √(x² + b))/2. Smooth, or relu with slope 0 at 0 when b is 0. Tends to 0 and inf.
@@ -947,7 +949,7 @@ class _star_relu(Activation):
     Yu et al., "MetaFormer Baselines for Vision", 2022.
     """
     def __call__(
-        self, x: ArrayT | Values, scale: Array | Values, bias: Array | Values, *, out: Any = None,
+        self, x: ArrayT | Plain, scale: Array | Values, bias: Array | Values, *, out: Any = None,
         precision: Precision = None, save: Save = None,
     ) -> ArrayT:
         """scale·max(x, 0)² + bias. Slope 0 at 0. Tends to bias and inf.
@@ -979,7 +981,7 @@ class _swiglu(Activation):
     Shazeer, "GLU Variants Improve Transformer", 2020.
     """
     def __call__(
-        self, gate: ArrayT | Values, up: Array | Values | None = None, *, out: Any = None, precision: Precision = None,
+        self, gate: ArrayT | Plain, up: Array | Values | None = None, *, out: Any = None, precision: Precision = None,
         save: Save = None,
     ) -> ArrayT:
         """silu(gate)·up. Given one array, gate is the first half of its last axis and up the second. Smooth.
@@ -1011,7 +1013,7 @@ class _swish(Activation):
     Ramachandran, Zoph and Le, "Searching for Activation Functions", 2017.
     """
     def __call__(
-        self, x: ArrayT | Values, beta: Array | Values = 1.0, *, out: Any = None, precision: Precision = None,
+        self, x: ArrayT | Plain, beta: Array | Values = 1.0, *, out: Any = None, precision: Precision = None,
         save: Save = None,
     ) -> ArrayT:
         """x·σ(beta·x). Smooth. Tends to 0 and inf.
@@ -1043,7 +1045,7 @@ class _tanh(Activation):
     LeCun et al., "Efficient BackProp", 1998.
     """
     def __call__(
-        self, x: ArrayT | Values, *, out: Any = None, precision: Precision = None, save: Save = None,
+        self, x: ArrayT | Plain, *, out: Any = None, precision: Precision = None, save: Save = None,
     ) -> ArrayT:
         """The hyperbolic tangent. Smooth. Tends to −1 and 1.
 
@@ -1068,7 +1070,7 @@ LeCun et al., "Efficient BackProp", 1998.
 class _tanhshrink(Activation):
     """x − tanh(x), as in Torch's nn.TanhShrink. Smooth. Tends to −inf and inf."""
     def __call__(
-        self, x: ArrayT | Values, *, out: Any = None, precision: Precision = None, save: Save = None,
+        self, x: ArrayT | Plain, *, out: Any = None, precision: Precision = None, save: Save = None,
     ) -> ArrayT:
         """x − tanh(x), as in Torch's nn.TanhShrink. Smooth. Tends to −inf and inf."""
     def grad(
@@ -1090,7 +1092,7 @@ class _threshold(Activation):
     Konda, Memisevic and Krueger, "Zero-Bias Autoencoders and the Benefits of Co-adapting Features", 2014.
     """
     def __call__(
-        self, x: ArrayT | Values, threshold: Array | Values, value: Array | Values, inplace: bool = False, *,
+        self, x: ArrayT | Plain, threshold: Array | Values, value: Array | Values, inplace: bool = False, *,
         out: Any = None, precision: Precision = None, save: Save = None,
     ) -> ArrayT:
         """x if x > threshold, else value. Slope 0 at the threshold. Tends to value and inf.
@@ -1123,7 +1125,7 @@ class _xielu(Activation):
     Huang and Schlag, "Deriving Activation Functions Using Integration", 2024.
     """
     def __call__(
-        self, x: ArrayT | Values, alpha_p: Array | Values, alpha_n: Array | Values, beta: Array | Values = 0.5, *,
+        self, x: ArrayT | Plain, alpha_p: Array | Values, alpha_n: Array | Values, beta: Array | Values = 0.5, *,
         out: Any = None, precision: Precision = None, save: Save = None,
     ) -> ArrayT:
         """alpha_p·x² + beta·x if x > 0, else alpha_n·(eˣ − 1 − x) + beta·x. Slope beta at 0.
