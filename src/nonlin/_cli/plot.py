@@ -44,7 +44,8 @@ def draw(figure: Any, args: argparse.Namespace) -> None:
             errors[column].plot(sweep.x, sweep.errors[column], ".", markersize=2)
     for column, title in enumerate(("value", "derivative")):
         curves[column].set(title=title)
-        errors[column].set_yscale("symlog", linthresh=1)
+        if errors[column].get_ylim()[1] > 20:
+            errors[column].set_yscale("symlog", linthresh=1)
         errors[column].set(title=f"error of the {title}, {args.dtype}", xlabel="x", ylabel="ULP")
         errors[column].set_ylim(0, max(errors[column].get_ylim()[1], 1))
     for axes in (*curves, *errors):

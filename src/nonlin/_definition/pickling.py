@@ -43,8 +43,8 @@ class _Sealed:
 
 
 def reduced(activation: Any) -> str | tuple[Any, ...]:
-    if getattr(sys.modules["nonlin"], activation.__name__, None) is activation:
-        return pkgutil.resolve_name, (f"nonlin:{activation.__name__}",)  # its private module may move
+    if activation is vars(sys.modules["nonlin"]).get(name := activation.__name__):
+        return pkgutil.resolve_name, (f"nonlin:{name}",)  # its private module may move
     if is_importable(activation):
         return str(activation.__qualname__)
     formula: Formula = activation._formula
