@@ -106,7 +106,6 @@ def inputs(function, dtype):
 
 
 SHORT_OF_THE_BOUNDS = {
-    "atan": "the second derivative is NaN where 2x overflows",
     "exp2": "the derivative overflows with the value, slightly before its own true value does",
     "pow_high": "the logarithm's error is multiplied by the exponent",
 }
