@@ -138,6 +138,12 @@ def test_a_flat_piece_ignores_the_gradient(f):
     assert jax.vjp(f, x)[1](g)[0].tolist() == jax.jvp(f, (x,), (g,))[1].tolist() == [0, 0, 0]
 
 
+def test_export_with_a_symbolic_batch():
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 6"), X.dtype)
+    exported = jax.export.export(jax.jit(slope(nonlin.swiglu)))(shape)
+    assert_close(exported.call(X[0]), nonlin.swiglu.grad(np.ones((4, 3), "f"), X[0]))
+
+
 def test_under_jaxs_strictest_settings():
     f = nonlin.activation(channelwise="weight")(lambda x, weight: nonlin.prelu(x, weight))
     x, weight = X[0].astype(BFLOAT16), ALPHA

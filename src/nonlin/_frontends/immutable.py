@@ -44,6 +44,14 @@ def as_numpy(value: Any, label: str, beside: Frontend, *, keep_mask: bool = Fals
     )
 
 
+def as_tensor_data(value: Any, label: str, beside: Frontend, *, wide: bool) -> Any:
+    """`as_numpy` in native byte order. A list or a number is rounded to the compute type, float64 if `wide`."""
+    array = as_numpy(value, label, beside)
+    if isinstance(value, np.ndarray | np.generic):
+        return array.astype(array.dtype.newbyteorder("="), copy=False)
+    return array if wide else array.astype(np.float32)
+
+
 def tensor_type(op: Op, names: Sequence[str | None]) -> DType:
     """The result's dtype, given the name of each array's. A tensor of integers is never promoted to floats."""
     for position, given in enumerate(names):

@@ -17,7 +17,7 @@ from jax.custom_derivatives import SymbolicZero
 from nonlin._backends.portable import Evaluation, Library
 from nonlin._backends.portable.evaluate import Interpreter, as_bound
 from nonlin._backends.portable.library import upper_half_mask
-from nonlin._frontends.immutable import ImmutableFrontend, as_numpy, check_parameters, tensor_type
+from nonlin._frontends.immutable import ImmutableFrontend, as_tensor_data, check_parameters, tensor_type
 from nonlin._frontends.numpy_library import numpy_dtype
 from nonlin._ir.derivative import derivative, flattened_by, product
 from nonlin._ir.expr import FALSE, ZERO, Expr, variable
@@ -133,10 +133,7 @@ class JaxFrontend(ImmutableFrontend):
     name = "JAX arrays"
 
     def adopt(self, value: Any, like: Any, label: str) -> Any:
-        array = as_numpy(value, label, self)
-        if isinstance(value, np.ndarray | np.generic):
-            return jnp.asarray(array.astype(array.dtype.newbyteorder("="), copy=False))
-        return jnp.asarray(array, jnp.promote_types(like.dtype, jnp.float32))
+        return jnp.asarray(as_tensor_data(value, label, self, wide=like.dtype == np.float64))
 
     def compute(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
         names = tuple([None if isinstance(arg, int | float) else _name(arg.dtype) for arg in args])

@@ -33,7 +33,9 @@ def _addresses(values: Sequence[Any]) -> list[Any]:
 
 def _key(values: Sequence[Any]) -> tuple[Any, ...]:
     """No plan is ever stored for a subclass."""
-    return tuple([(each.dtype, each.shape, each.strides) if type(each) is np.ndarray else type(each) for each in values])
+    return tuple(
+        [(each.dtype, each.shape, each.strides) if type(each) is np.ndarray else type(each) for each in values]
+    )
 
 
 def _operand(value: Any, label: str) -> Operand:

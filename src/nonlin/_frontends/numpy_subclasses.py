@@ -40,11 +40,11 @@ def _blind(op: Op, in_parameters: bool) -> Op:
 
 def _hidden(op: Op, args: Sequence[Any], masked: Sequence[int]) -> Any:
     """Where any of the values that go into an element is masked."""
-    shape, masks = broadcast_shape(op, [*map(np.shape, args)]), []
+    masks: list[Any] = []
     for position in masked:
         mask, axis = args[position].mask, op.axes[position]
         masks += [mask] if axis is None else NUMPY.halves(mask, axis)
-    return np.broadcast_to(reduce(np.logical_or, masks), shape)
+    return np.broadcast_to(reduce(np.logical_or, masks), broadcast_shape(op, [*map(np.shape, args)]))
 
 
 def _mask_of(op: Op, index: int, hidden: Any, args: Sequence[Any]) -> Any:

@@ -13,7 +13,7 @@ import tensorflow as tf
 from nonlin._backends.portable import Library, evaluate
 from nonlin._backends.portable.library import upper_half_mask
 from nonlin._frontends import numpy
-from nonlin._frontends.immutable import ImmutableFrontend, as_numpy, check_parameters, tensor_type
+from nonlin._frontends.immutable import ImmutableFrontend, as_tensor_data, check_parameters, tensor_type
 from nonlin._frontends.numpy_library import NUMPY
 from nonlin._kernels import dtypes
 from nonlin._kernels.dtypes import DType
@@ -130,10 +130,7 @@ class TensorFlowFrontend(ImmutableFrontend):
     name = "TensorFlow tensors"
 
     def adopt(self, value: Any, like: Any, label: str) -> Any:
-        array = as_numpy(value, label, self)
-        if isinstance(value, np.ndarray | np.generic):
-            return tf.convert_to_tensor(array.astype(array.dtype.newbyteorder("="), copy=False))
-        return TENSORFLOW.cast(array, dtypes.FLOAT64 if like.dtype == tf.float64 else dtypes.FLOAT32)
+        return tf.convert_to_tensor(as_tensor_data(value, label, self, wide=like.dtype == tf.float64))
 
     def compute(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
         args = [arg if _is_number(arg) else tf.convert_to_tensor(arg) for arg in args]
