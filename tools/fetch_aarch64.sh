@@ -1,5 +1,5 @@
 #!/bin/sh
-# Unpack Debian's AArch64 Python, with nonlin's dependencies, into a folder for qemu-user to run. Installs nothing.
+# Unpack Debian's AArch64 Python, with nonlin's dependencies and mpmath, into a folder for qemu-user to run.
 #   tools/fetch_aarch64.sh build/aarch64 [the host's python]
 set -eu
 mkdir -p "$1"
@@ -23,7 +23,7 @@ rm -r "$root/apt"
 
 # The host's versions, so that any difference is the architecture's.
 pins=$("$python" -c 'from importlib.metadata import version
-print(*(f"{name}=={version(name)}" for name in ("numpy", "llvmlite", "ml_dtypes")))')
+print(*(f"{name}=={version(name)}" for name in ("numpy", "llvmlite", "ml_dtypes", "mpmath")))')
 version=$(readlink "$root/usr/bin/python3")
 # shellcheck disable=SC2086
 "$python" -m pip install --quiet --no-compile --target "$root/site" --only-binary :all: \

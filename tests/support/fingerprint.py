@@ -1,6 +1,6 @@
 """Digests of the results of many calls, to compare between machines. `python -m support.fingerprint [all]`.
 
-The inputs are made from integers, so they are the same everywhere. Only NumPy and nonlin's dependencies are needed.
+The inputs are made from integers, so they are the same everywhere. It needs no framework.
 """
 
 import hashlib
