@@ -76,17 +76,13 @@ def check_objects(spec, everything):
 @pytest.mark.parametrize(
     ("spec", "everything"),
     [
-        *((spec, False) for spec in (TARGETS[0], TARGETS[3], TARGETS[6])),
-        *(
-            pytest.param(spec, k in (1, 2, 6), marks=pytest.mark.long)
-            for k, spec in enumerate(TARGETS)
-            if k not in (0, 3)
-        ),
+        *((spec, False) for spec in (TARGETS[3], TARGETS[6])),
+        *(pytest.param(spec, k in (1, 2, 6), marks=pytest.mark.long) for k, spec in enumerate(TARGETS) if k != 3),
     ],
     ids=lambda value: "-".join(value[:2]) if isinstance(value, tuple) else "all" if value else "sample",
 )
 def test_no_undefined_symbol(spec, everything):
-    """By default, one target for each instruction set and each system."""
+    """By default, two that the other tests never run."""
     _skip_without_an_assembler(spec[1])
     check_objects(spec=spec, everything=everything)
 

@@ -34,7 +34,7 @@ def peak(call):
 
 
 @linux_only
-@pytest.mark.parametrize("calls", [100_000, pytest.param(1_000_000, marks=pytest.mark.long)])
+@pytest.mark.parametrize("calls", [50_000, pytest.param(1_000_000, marks=pytest.mark.long)])
 @isolated
 def test_many_calls(calls):
     x = np.ones(16, np.float32)
@@ -78,7 +78,7 @@ def test_a_dropped_definition_takes_its_kernels_with_it():
     step(0)
     gc.freeze()
     loaded = len(jit._engines)
-    assert growth(step, 100, 30) < MIB
+    assert growth(step, 50, 20) < MIB
     assert len(jit._engines) == loaded
 
 

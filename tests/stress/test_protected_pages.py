@@ -41,7 +41,7 @@ def test_every_length():
             assert same_bits(nonlin.silu(x, out=x), y[:length]) and fences[0].holds_only(x), where
 
 
-@pytest.mark.parametrize("dtype", ["float16", "float64"])
+@pytest.mark.parametrize("dtype", ["float16", pytest.param("float64", marks=pytest.mark.long)])
 @isolated
 def test_every_length_of_row(dtype):
     """Rows with gaps, a parameter along either axis, and its summed gradient. All the arithmetic is exact."""

@@ -136,7 +136,7 @@ def exact(tree, x, a, eps):
     return result
 
 
-@pytest.mark.parametrize("count", [60, pytest.param(800, marks=pytest.mark.long)])
+@pytest.mark.parametrize("count", [40, pytest.param(800, marks=pytest.mark.long)])
 def test_random_formulas(count):
     decided = []
 

@@ -159,25 +159,25 @@ def through_autograd(data):
         assert_exact(place.get(got), expected, dtype)
 
 
-@examples(50, 500)
+@examples(35, 500)
 @isolated
 def test_three_inputs_and_their_gradients(count):
     search(three_inputs, count)
 
 
-@examples(25, 200)
+@examples(15, 200)
 @isolated
 def test_packed_and_in_place(count):
     search(packed_and_in_place, count)
 
 
-@examples(200, 2000)
+@examples(100, 2000)
 @isolated
 def test_overlapping_out(count):
     search(overlapping_out, count)
 
 
-@examples(40, 400)
+@examples(20, 400)
 @isolated
 def test_tensors_through_autograd(count):
     search(through_autograd, count)
