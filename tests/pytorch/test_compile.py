@@ -166,10 +166,13 @@ def test_a_parameter_is_checked_when_the_graph_runs():
         compiled(x, -p)
 
 
+@pytest.mark.filterwarnings("error:Dynamo does not know how to trace")
 def test_numpy_arrays_and_numbers_run_outside_the_graph():
     x, array = inputs()[0], np.linspace(-1, 1, 6)
     compiled = traced(lambda x: x * torch.from_numpy(nonlin.silu(array)) * nonlin.silu(0.5), fullgraph=False)
     assert_close(compiled(x), x * F.silu(torch.from_numpy(array)) * nonlin.silu(0.5))
+    assert_close(traced(nonlin.silu, fullgraph=False)(x), F.silu(x))  # in a frame that Dynamo has given up on
+    assert_close(traced(lambda x: nonlin.silu(x))(x), F.silu(x))
 
 
 def test_rrelu_keeps_its_slopes_for_the_backward_pass():

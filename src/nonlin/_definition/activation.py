@@ -68,7 +68,7 @@ class Activation(SavedByName):
         return pickling.reduced(self)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+        if "torch._dynamo" in sys.modules and _is_compiling():
             return self._compiled("__call__", args, kwargs)
         if kwargs:
             values = (*args, *kwargs.values())
@@ -260,8 +260,11 @@ class Activation(SavedByName):
 
 
 def _is_compiling() -> bool:
-    """Whether torch.compile is reading this code instead of running it. `__call__` spells this out, to save a call."""
-    return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+    """Whether torch.compile is reading this code, or has skipped this frame and would read those that it calls."""
+    if "torch._dynamo" not in sys.modules:
+        return False
+    torch = sys.modules["torch"]
+    return bool(torch.compiler.is_dynamo_compiling() or torch._C._dynamo.eval_frame.get_eval_frame_callback())
 
 
 def _rank(value: Any) -> int:
