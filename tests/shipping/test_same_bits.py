@@ -38,7 +38,7 @@ def on_aarch64(*arguments):
     assert shutil.which("qemu-aarch64"), "install Debian's qemu-user"
     assert (AARCH64 / "complete").exists(), f"run tools/fetch_aarch64.sh {AARCH64}"
     emulator = ["qemu-aarch64", "-cpu", "neoverse-n1", "-L", AARCH64, AARCH64 / "usr" / "bin" / "python3"]
-    caches = {"PYTHONPYCACHEPREFIX": AARCH64 / "bytecode", "PYTHONDONTWRITEBYTECODE": None}
+    caches = {"PYTHONPYCACHEPREFIX": AARCH64 / "bytecode"}
     return run(
         [*emulator, *arguments], path=[AARCH64 / "site"], env=caches | {"NONLIN_CPU": "neon"}, timeout=1800
     ).stdout

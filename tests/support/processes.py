@@ -18,10 +18,8 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses /proc, for
 def run(command, *, env=None, path=(), timeout=600, check=True, cwd=None):
     """The finished process. One that hangs is ended with its children. A variable set to None is removed."""
     search = os.pathsep.join(map(str, [ROOT / "src", ROOT / "tests", *path]))
-    variables = (
-        os.environ | {"PYTHONPATH": search, "PYTHONFAULTHANDLER": "1", "OPENBLAS_NUM_THREADS": "1"} | (env or {})
-    )
-    variables = {name: str(value) for name, value in variables.items() if value is not None}
+    usual = {"PYTHONPATH": search, "PYTHONFAULTHANDLER": 1, "OPENBLAS_NUM_THREADS": 1, "PYTHONDONTWRITEBYTECODE": None}
+    variables = {name: str(value) for name, value in (os.environ | usual | (env or {})).items() if value is not None}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "encoding": "utf-8"}
     with subprocess.Popen([*map(str, command)], env=variables, cwd=cwd, start_new_session=True, **pipes) as process:
         try:
