@@ -81,8 +81,9 @@ class Activation(SavedByName):
 
     def _first_call(self, args: tuple[Any, ...], written: Mapping[str, Any]) -> Any:
         """Check the call and make it. Where its arguments need no converting, the next like it takes a shortcut."""
+        proxy = getattr(sys.modules.get("torch.fx"), "Proxy", ())
         for value in (*args, *written.values()):
-            if isinstance(value, getattr(sys.modules.get("torch.fx"), "Proxy", ())):  # one node, as PyTorch's own are
+            if issubclass(type(value), proxy):  # torch.fx gets one node, as for PyTorch's own functions
                 return value.tracer.create_proxy("call_function", self, args, dict(written))
         kwargs = dict(written)
         out, precision, save = kwargs.pop("out", None), kwargs.pop("precision", None), kwargs.pop("save", None)

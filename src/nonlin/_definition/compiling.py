@@ -15,7 +15,8 @@ _CONSTANT: dict[type, type] = {torch.SymFloat: float, torch.SymInt: int, torch.S
 
 def call(handle: str, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     has_tensors = any(isinstance(value, torch.Tensor) for value in (*args, *kwargs.values()))
-    return (_in_graph if has_tensors and torch.compiler.is_dynamo_compiling() else _outside_graph)(handle, method, args, kwargs)
+    run = _in_graph if has_tensors and torch.compiler.is_dynamo_compiling() else _outside_graph
+    return run(handle, method, args, kwargs)
 
 
 def _constant(value: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch._C import _are_functorch_transforms_active, is_grad_enabled
 from torch._C._functorch import unwrap_if_dead
+from torch._compile import _disable_dynamo
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
@@ -26,7 +27,7 @@ def direct(function: Any) -> Callable[..., Any]:
     """`function.apply` without the Python that PyTorch wraps around it and its backward pass, which takes longer than
     a small kernel and refuses torch.func."""
     function._backward_cls.apply = never_compiled(function.backward)
-    function.backward = staticmethod(torch._disable_dynamo(function.backward))  # the one that compiled autograd calls
+    function.backward = staticmethod(_disable_dynamo(function.backward))  # the one that compiled autograd calls
     apply: Callable[..., Any] = super(torch.autograd.Function, function).apply
     return apply
 
