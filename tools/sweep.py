@@ -163,6 +163,11 @@ def sweep(case: Case, with_pytorch: bool) -> dict[str, Any]:
         floors = [plain[: len(x)]] * 2
         if 0.01 < abs(x[0]) < (np.inf if case.name == "snake" else 13):
             floors = [np.where(case.near_a_zero(x, order), 0.25, TINY).astype(np.float32) for order in (0, 1)]
+        if clip := case.parameters.get("clip"):
+            # The gradient stops where the rounded output reaches clip, so this kink is placed only as well as that.
+            kink = case.parameters["alpha"] * np.log(np.expm1(clip / case.parameters["alpha"]))
+            if x[0] - 1e-5 < kink < x[-1] + 1e-5:
+                floors[1] = np.where(np.abs(x - kink) <= 4 * np.spacing(x), np.float32(1e38), floors[1])
         for name, evaluate in libraries.items():
             for record, *operands in zip(worst[name], evaluate(x), true, floors, strict=True):
                 found = largest_error(*operands)

@@ -240,7 +240,8 @@ def softplus(u: Real, *, times: Real = 1) -> Expr:
     """ln(1 + eᵘ)."""
     a, u = _real(times), _real(u)
     ramp = where(u <= 0, 0, a * u)
-    slopes: list[tuple[Real, Real]] = [(u, _p.gate(a, u))]
+    tail = _p.gate(a, -abs(u))  # shares its exponential with the value, which a formula's gradient mostly needs too
+    slopes: list[tuple[Real, Real]] = [(u, _p.surrogate(where(u < 0, tail, a - tail), _p.gate(a, u)))]
     if a.op != "const":
         slopes.append((a, softplus(u)))
     return _p.declared(_p.stop(ramp + _p.softplus_excess(a, u)), *slopes)

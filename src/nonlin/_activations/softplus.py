@@ -63,7 +63,8 @@ def soft_relu(x: Expr, threshold: Real = 40.0) -> Expr:
     PaddlePaddle's soft_relu, with the true derivative.
     """
     m.require(threshold >= 0, "threshold must not be negative")
-    y = m.softplus(m.where(x >= threshold, threshold, m.where(x <= -threshold, -threshold, x)))
+    z = m.where(x >= threshold, threshold, m.where(x <= -threshold, -threshold, x))
+    y = m.with_derivative(m.softplus(z), {z: m.sigmoid(z)})
     flat = (y <= m.stored(m.softplus(-threshold))) | (y >= m.stored(m.softplus(threshold)))
     return m.from_output(y, {x: m.where(flat, 0, -m.expm1(-y))})
 
@@ -71,7 +72,7 @@ def soft_relu(x: Expr, threshold: Real = 40.0) -> Expr:
 @activation
 def logsigmoid(x: Expr) -> Expr:
     """ln σ(x) = −softplus(−x), the log-likelihood of logistic regression. Smooth. Tends to −inf and 0."""
-    y = -m.softplus(-x)
+    y = m.with_derivative(-m.softplus(-x), {x: m.sigmoid(-x)})
     return m.from_output(y, {x: -m.expm1(y)})
 
 

@@ -69,6 +69,14 @@ def _is_constant_plus_smaller_square(a: Expr, b: Expr) -> bool:
     return bool(0 < b.args[0].attr <= a.attr < 2**20 and b.args[1].args[0] is b.args[1].args[1])
 
 
+def _root_of_minus_square(u: Expr) -> Expr | None:
+    """x, if u is −wide(x·x)."""
+    if u.op != "neg" or u.args[0].op != "wide":
+        return None
+    square = u.args[0].args[0]
+    return square.args[0] if square.op == "mul" and square.args[0] is square.args[1] else None
+
+
 class _Lowering:
     def __init__(self, precision: Precision) -> None:
         self.precision = precision
@@ -76,6 +84,8 @@ class _Lowering:
 
     def visit(self, expr: Expr) -> Expr:
         args: list[Expr | Pair] = [self.lowered[arg] for arg in evaluated_arguments(expr)]
+        if expr.op == "exp" and (x := _root_of_minus_square(expr.args[1])) is not None:
+            return normal.exp_of_minus_square(self.lowered[expr.args[0]], self.lowered[x], self.precision)
         if expr.op in _ROUTINES:
             if expr.op in _TAKE_A_PAIR:
                 args[-1] = self.argument(expr.args[-1])

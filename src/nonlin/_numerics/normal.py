@@ -43,6 +43,12 @@ def gaussian(a: Expr, u: Pair, precision: Precision) -> Expr:
     return e.absorb(a) * e.head
 
 
+def exp_of_minus_square(a: Expr, x: Expr, precision: Precision) -> Expr:
+    """a·exp(−x²), the slope of erf and erfc, from the exponential that they compute anyway."""
+    e, _ = _gaussian(x, 1, precision)
+    return e.absorb(a) * e.head
+
+
 def normal_cdf(a: Expr, u: Pair, precision: Precision) -> Expr:
     x = u.rounded()
     e, magnitude = _gaussian(x, 0.5, precision)

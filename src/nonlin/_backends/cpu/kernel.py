@@ -39,7 +39,7 @@ def _vectors_per_tile(program: Program, target: Target) -> int:
     """Enough independent chains to cover the latency of a polynomial; fewer for long programs, which spill."""
     registers_per_vector = max(target.lanes(program.compute.size) * 8 * program.compute.size // target.register_bits, 1)
     length = sum(bool(expr.args) for expr in operations(program.usual))
-    return max((4 if length <= 100 else 2 if length <= 300 else 1) // registers_per_vector, 1)
+    return max((4 if length <= 200 else 2 if length <= 400 else 1) // registers_per_vector, 1)
 
 
 class _Kernel:
