@@ -25,6 +25,7 @@ from typing import Any
 import torch
 import transformers
 from models_zoo import MODELS, Task
+from torch.multiprocessing.reductions import StorageWeakRef
 
 HERE = Path(__file__).parent
 VARIANTS = ("eager", "patched", "recompute", "compile")
@@ -55,11 +56,11 @@ def prepare(task: Task, variant: str) -> Callable[[], None]:
 
 def memory(task: Task, step: Callable[[], None]) -> Figures:
     """Bytes saved for backward, parameters aside, and the most that the step's tensors take at once."""
-    weights = {each.untyped_storage().data_ptr() for each in task.model.parameters()}
-    saved: dict[int, int] = {}
+    weights = {StorageWeakRef(each.untyped_storage()) for each in task.model.parameters()}
+    saved: dict[StorageWeakRef, int] = {}  # an address could be used twice
 
     def pack(tensor: torch.Tensor) -> torch.Tensor:
-        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        saved[StorageWeakRef(tensor.untyped_storage())] = tensor.untyped_storage().nbytes()
         return tensor.detach()
 
     with torch.autograd.profiler.profile(profile_memory=True) as profile:  # noqa: SIM117
@@ -67,7 +68,7 @@ def memory(task: Task, step: Callable[[], None]) -> Figures:
             step()
     events = sorted((e.start_ns(), e.nbytes()) for e in profile.kineto_results.events() if e.name() == "[memory]")
     return {
-        "saved_mib": round(sum(size for address, size in saved.items() if address not in weights) / MIB, 1),
+        "saved_mib": round(sum(size for storage, size in saved.items() if storage not in weights) / MIB, 1),
         "peak_mib": round(max(itertools.accumulate(size for _, size in events)) / MIB, 1),
     }
 
@@ -84,6 +85,8 @@ def work(model: str, variant: str, pipe: Connection) -> None:
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
     task = MODELS[model]()
+    pipe.send("built")
+    pipe.recv()  # the others are idle now
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache  # a first step with nothing compiled yet
         try:
@@ -100,15 +103,18 @@ def work(model: str, variant: str, pipe: Connection) -> None:
 
 
 def measure(model: str, variants: list[str], budget: float) -> dict[str, Figures]:
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["__main__", "torch", "models_zoo"])
+    context = multiprocessing.get_context("spawn")  # in a forked process nonlin does not share PyTorch's threads
     pipes, workers, results = {}, [], {}
     for variant in variants:
         pipes[variant], theirs = context.Pipe()
         workers.append(context.Process(target=work, args=(model, variant, theirs)))
         workers[-1].start()
         theirs.close()
-        results[variant] = pipes[variant].recv()
+    for pipe in pipes.values():
+        pipe.recv()
+    for variant, pipe in pipes.items():
+        pipe.send(True)
+        results[variant] = pipe.recv()
     times: dict[str, list[float]] = {variant: [] for variant in variants if "error" not in results[variant]}
     deadline = time.perf_counter() + budget
     while len(times["eager"]) < 3 or time.perf_counter() < deadline:
@@ -132,6 +138,11 @@ def measure(model: str, variants: list[str], budget: float) -> dict[str, Figures
     return results
 
 
+def _mark(figures: Figures) -> str:
+    """Flags a time that was taken while other work competed for the cores."""
+    return " †" if figures["load_average"] > figures["threads"] + 1 else ""
+
+
 def _speedup(figures: Figures) -> str:
     low, high = figures["speedup_quartiles"]
     return f"{figures['speedup']:.2f}× ({low:.2f}–{high:.2f})"
@@ -148,9 +159,9 @@ def table(results: dict[str, dict[str, Figures]], cell: Callable[[str, Figures],
 
 def rewrite(page: Path, results: dict[str, dict[str, Figures]]) -> None:
     cells: dict[str, Callable[[str, Figures], str]] = {
-        "step": lambda variant, each: f"{each['step_ms']:.0f} ms" if variant == "eager" else _speedup(each),
+        "step": lambda name, each: (f"{each['step_ms']:.0f} ms" if name == "eager" else _speedup(each)) + _mark(each),
         "memory": lambda _, each: f"{each['saved_mib']:.0f} / {each['peak_mib']:.0f}",
-        "first-step": lambda _, each: f"{each['first_step_s']:.1f}",
+        "first-step": lambda _, each: f"{each['first_step_s']:.1f}" + _mark(each),
     }
     text = page.read_text(encoding="utf-8")
     for name, cell in cells.items():
@@ -163,7 +174,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--models", nargs="*", choices=MODELS, default=list(MODELS), help="none: just rewrite the page")
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=VARIANTS[:3])
-    parser.add_argument("--seconds", type=float, default=8, help="of timing for each model; at least 3 steps are timed")
+    parser.add_argument("--seconds", type=float, default=5, help="of timing for each model; at least 3 steps are timed")
     parser.add_argument("--json", type=Path, default=HERE / "models.json")
     parser.add_argument("--page", type=Path, default=HERE.parent / "docs" / "models.md")
     options = parser.parse_args()
