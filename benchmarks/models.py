@@ -152,7 +152,10 @@ def table(results: dict[str, dict[str, Figures]], cell: Callable[[str, Figures],
     rows = [["Model", "Eager", "Patched", "With recompute", "`torch.compile`"], ["---", *["---:"] * len(VARIANTS)]]
     for model in filter(results.__contains__, MODELS):
         found = [(variant, results[model].get(variant)) for variant in VARIANTS]
-        cells = ["" if each is None else "fails" if "error" in each else cell(variant, each) for variant, each in found]
+        cells = [
+            "not measured" if each is None else "fails" if "error" in each else cell(variant, each)
+            for variant, each in found
+        ]
         rows.append([str(MODELS[model].__doc__).replace("*", r"\*"), *cells])
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
