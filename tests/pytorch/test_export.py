@@ -48,6 +48,18 @@ def test_values_and_gradients_at_another_size(capture, pair):
     assert_close(value_and_gradients(capture(pair.ours), x, p), value_and_gradients(pair.theirs, x, p))
 
 
+def test_a_program_exported_under_no_grad_still_has_gradients():
+    class Block(torch.nn.Module):
+        def forward(self, x):
+            return x + nonlin.silu(x)
+
+    x = torch.linspace(-3, 3, 7)
+    with torch.no_grad():
+        program = torch.export.export(Block(), (x,)).module()
+    (slope,) = torch.autograd.grad(program(x.requires_grad_()).sum(), x)
+    assert_close(slope, 1 + nonlin.silu.derivative(x.detach()))
+
+
 def test_strict_export():
     program = exported(PAIRS[-1].ours, strict=True)
     assert {node.target.namespace for node in program.graph.nodes if hasattr(node.target, "namespace")} == {"aten"}

@@ -4,7 +4,7 @@ import ctypes
 import sys
 
 HUGE_PAGE = 2 << 20
-WORTH_ASKING = 2 * HUGE_PAGE  # bytes
+WORTH_ASKING = 4 * HUGE_PAGE  # bytes; below this the system call costs more than it tends to save
 
 _MADV_HUGEPAGE = 14  # `mmap` lacks the name in a Python built against old headers
 _madvise = ctypes.CDLL(None).madvise if sys.platform == "linux" else None

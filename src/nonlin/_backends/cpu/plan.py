@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import struct
 from collections.abc import Sequence
 from functools import cache
@@ -25,6 +26,7 @@ from nonlin._kernels.op import Op, derived
 from nonlin._kernels.program import program_for
 
 _TASK = 8192  # the fewest elements worth a task
+_TASKS_FOR_A_CORE, _CORES = 4, os.cpu_count() or 1
 _MAX_SUMMING_TASKS = 64  # each has accumulators of its own
 _WORK_FOR_A_THREAD = 250_000  # elements times operations; less is done before another thread has started
 
@@ -118,10 +120,11 @@ class Plan:
 
 def _chunk(elements: int, accumulators: int) -> int:
     """Elements in a task: whole blocks, so that tasks share no byte of a mask."""
-    most = MAX_TASKS
-    if accumulators:  # they stay small beside the input or the cache, and cheap to add up
+    if accumulators:  # by the shape alone; they stay small beside the input or the cache, and cheap to add up
         most = min(_MAX_SUMMING_TASKS, max(elements // 32, min(elements // 8, SLAB)) // accumulators or 1)
-    return -(-max(-(-elements // most), min(elements // 32, 4 * _TASK), _TASK) // BLOCK) * BLOCK
+    else:  # enough to even out the cores, while each still streams through a long stretch
+        most = min(max(_TASKS_FOR_A_CORE * _CORES, elements >> 19), MAX_TASKS)
+    return -(-max(-(-elements // most), _TASK) // BLOCK) * BLOCK
 
 
 _ROUND = Op("sum", (variable("total"), variable("model")), (variable("total"),), like=(1,), axes=(None, None))

@@ -82,11 +82,11 @@ def apply(op: Op, args: Sequence[Any], anchors: Sequence[Tensor] = ()) -> Sequen
         return batching.legacy(op, args, lambda op, args: apply(op, args, anchors))
     args = alive(args)
     if torch._C._is_tracing():  # it would record a Function as a call to Python
-        return export.run(op, args, differentiable=True)
+        return export.run(op, args)
     if may_have_tangents() or needing_grad((*args, *anchors)):
         results: Sequence[Tensor] = _apply(*args, *anchors, op, execute.execute)
         return results
-    return export.run(op, args, differentiable=is_grad_enabled()) if is_exporting() else execute.execute(op, args)
+    return export.run(op, args) if is_exporting() else execute.execute(op, args)
 
 
 class Apply(torch.autograd.Function):

@@ -51,7 +51,7 @@ def execute(op: Op, args: Sequence[Any], out: Sequence[Tensor] = ()) -> Sequence
     if any(map(is_distributed, args)):
         return list(_sibling("distributed").run(op, args, execute))
     if is_exporting():
-        return export.run(op, args, differentiable=True)
+        return export.run(op, args)
     if all(type(arg) in _DISPATCHED_TYPES for arg in args if isinstance(arg, Tensor)):
         return dispatcher.call(op, args)
     return portable.run(op, args)

@@ -85,7 +85,7 @@ def _step(x: Tensor, curved: bool) -> Tensor:
     return step + step**1.5 if curved else step
 
 
-def run(op: Op, args: Sequence[Any], differentiable: bool) -> list[Tensor]:
+def run(op: Op, args: Sequence[Any]) -> list[Tensor]:
     tensors = {position: arg for position, arg in enumerate(args) if isinstance(arg, Tensor)}
     for position, tensor in tensors.items():
         element_type(op, position, tensor.dtype)
@@ -93,7 +93,7 @@ def run(op: Op, args: Sequence[Any], differentiable: bool) -> list[Tensor]:
     values = [arg.detach() if isinstance(arg, Tensor) else arg for arg in with_boolean_masks(op, args)]
     if torch.onnx.is_in_onnx_export():
         library.lacks = frozenset({"expm1", "log1p", "tanh"})  # the first two would become eˣ − 1 and ln(1 + x)
-    elif differentiable and args[0].is_floating_point():
+    elif args[0].is_floating_point():
         moving = tuple(position for position, tensor in tensors.items() if tensor.is_floating_point())
         op, curved = _with_slopes(op, moving)
         values += [_step(tensors[position], curved) for position in moving]
