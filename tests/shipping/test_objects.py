@@ -87,6 +87,7 @@ def test_no_undefined_symbol(spec, everything):
     check_objects(spec=spec, everything=everything)
 
 
+@pytest.mark.long
 @isolated
 def test_avx512_kernels_keep_whole_vectors():
     """Arithmetic on narrower registers would mean that LLVM had split or scalarised a vector."""
@@ -100,6 +101,7 @@ def test_avx512_kernels_keep_whole_vectors():
         assert not (narrow := [line for line in arithmetic if "zmm" not in line]), narrow
 
 
+@pytest.mark.long
 @on_x86_linux
 def test_windows_code_runs_behind_an_adapter():
     """The very objects that Windows gets, with its calling convention and its stack probe, on one thread."""
