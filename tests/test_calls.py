@@ -11,7 +11,7 @@ X = np.linspace(-3, 3, 12, dtype=np.float32)
 READ_ONLY = np.broadcast_to(np.zeros(12, np.float32), (12,))
 
 BAD_CALLS = [
-    (lambda x, out: nonlin.relu.grad(x[:1], x, out=out), ValueError, r"relu: g must have the output's shape \(12,\).*\(1,\)"),
+    (lambda x, out: nonlin.relu.grad(x[:1], x, out=out), ValueError, r"relu: g must.*shape \(12,\).*\(1,\)"),
     (lambda x, out: nonlin.relu.grad(x[None], x, out=out), ValueError, "g must have the output's shape"),
     (lambda x, out: nonlin.scaled_softplus(x, 0.0, out=out), ValueError, "alpha must be positive, got alpha=0.0"),
     (lambda x, out: nonlin.scaled_softplus(x, np.nan, out=out), ValueError, "alpha must be positive"),

@@ -95,9 +95,7 @@ FROM_OUTPUT = [
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize(
-    ("case", "slope", "bounds"), FROM_OUTPUT, ids=lambda each: str(each) if isinstance(each, Case) else ""
-)
+@pytest.mark.parametrize(("case", "slope", "bounds"), FROM_OUTPUT, ids=[str(case) for case, *_ in FROM_OUTPUT])
 def test_gradient_from_the_output(case, slope, bounds, dtype):
     y = np.concatenate([np.linspace(*bounds, 101), evenly_in_ulp(np.float32, 100, 1e-30, 200)]).astype(dtype)
     y = y[(y.astype(np.float64) >= bounds[0]) & (y.astype(np.float64) <= bounds[1])]
@@ -111,8 +109,8 @@ def test_the_output_gives_the_gradient_that_the_input_does_or_is_refused(case):
     if case.name.endswith("glu"):
         x = x[:-1]
     y = f(x, **case.parameters)
-    if case.name in {each.name for each, *_ in FROM_OUTPUT} | {"prelu", "rrelu", "hardtanh", "hardsigmoid", "hardshrink",
-                                                              "softshrink", "threshold"}:  # fmt: skip
+    linear = {"prelu", "rrelu", "hardtanh", "hardsigmoid", "hardshrink", "softshrink", "threshold"}
+    if case.name in {each.name for each, *_ in FROM_OUTPUT} | linear:
         np.testing.assert_allclose(
             f.grad_from_output(x, y, **case.parameters), f.grad(x, x, **case.parameters), rtol=1e-6
         )

@@ -12,7 +12,6 @@ import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import geometric_mean
-from typing import Any
 
 from generated import replace_section
 from matplotlib.figure import Figure
@@ -23,13 +22,14 @@ LARGE = ["relu", "relu6", "leaky_relu", "scaled_softplus", "soft_relu", *SMOOTH]
 FORWARD, BOTH = MODES = "forward", "forward+backward"
 OURS = ("nonlin", "nonlin out=", "copy")
 BENCH, PEERS = "-m nonlin bench --threads 2", "--peers pytorch jax onnxruntime"
+QUICK, POWERS = f"--rounds 3 {PEERS}", " ".join(f"2^{k}" for k in range(8, 25, 2))
 RUNS = {
     "float32": f"{BENCH} --sizes 2^20 {PEERS}",
-    "small": f"{BENCH} --sizes 2^10 2^16 --rounds 3 {PEERS}",
-    "types": f"{BENCH} {' '.join(SMOOTH)} relu leaky_relu swiglu --dtype bfloat16 float16 float64 --sizes 2^20 --rounds 3 {PEERS}",
+    "small": f"{BENCH} --sizes 2^10 2^16 {QUICK}",
+    "types": f"{BENCH} {' '.join(SMOOTH)} relu swiglu --dtype bfloat16 float16 float64 --sizes 2^20 {QUICK}",
     "large": f"{BENCH} {' '.join(LARGE)} --sizes 2^24 --rounds 3 --peers pytorch",
-    "compile": f"{BENCH} {' '.join(SMOOTH)} --sizes 2^20 --modes forward --rounds 3 {PEERS} compile",
-    "sizes": f"{BENCH} silu --sizes {' '.join(f'2^{k}' for k in range(8, 25, 2))} --modes forward --rounds 3 {PEERS} numpy",
+    "compile": f"{BENCH} {' '.join(SMOOTH)} --sizes 2^20 --modes forward {QUICK} compile",
+    "sizes": f"{BENCH} silu --sizes {POWERS} --modes forward {QUICK} numpy",
     "layouts": "benchmarks/layouts.py",
 }
 Times = dict[str, float]
@@ -123,8 +123,8 @@ def losses() -> str:
         f"- **{dtype}, 2^{size.bit_length() - 1}, {mode}:** {', '.join(each)}."
         for (dtype, size, mode), each in sorted(lost.items())
     ]
-    summary = f"In {sum(map(len, lost.values()))} of the {len(counted)} rows from 2^16 up, nonlin is below 0.95× of the fastest peer."
-    return "\n".join([f"{summary} That is PyTorch unless another is named.", "", *lines])
+    summary = f"nonlin is below 0.95× of the fastest peer in {sum(map(len, lost.values()))} of the {len(counted)} rows"
+    return "\n".join([f"{summary} from 2^16 up. That is PyTorch unless another is named.", "", *lines])
 
 
 def method() -> str:

@@ -6,8 +6,8 @@
     plan    function, elements, elements a task, tasks, geometry, slots, then (position in the call, offset) a slot
     team    the addresses of GOMP_parallel and omp_get_thread_num; or the address of a pool, then 0
 
-Tasks do not depend on the number of threads. Each thread starts at its own share, which keeps data in the cache of the core that
-had it, and then takes whatever is still unclaimed.
+Tasks do not depend on the number of threads. Each thread starts at its own share, which keeps data in the cache of the
+core that had it, and then takes whatever is still unclaimed.
 """
 
 from collections.abc import Iterator

@@ -26,7 +26,7 @@ def _only(op: Op, index: int) -> Op:
 
 
 def _cut(operand: Operand, axis: int, start: int, stop: int) -> tuple[Operand, int]:
-    """A slice along an axis counted from the last, and its offset. An operand that is broadcast along it stays whole."""
+    """A slice along an axis counted from the last, and its offset. What is broadcast along it stays whole."""
     if -axis > len(operand.shape) or operand.shape[axis] == 1 or operand.dtype.kind == "mask":
         return operand, 0
     shape = list(operand.shape)
