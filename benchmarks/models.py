@@ -150,8 +150,8 @@ def _speedup(figures: Figures) -> str:
 
 def table(results: dict[str, dict[str, Figures]], cell: Callable[[str, Figures], str]) -> str:
     rows = [["Model", "Eager", "Patched", "With recompute", "`torch.compile`"], ["---", *["---:"] * len(VARIANTS)]]
-    for model in filter(results.__contains__, MODELS):
-        found = [(variant, results[model].get(variant)) for variant in VARIANTS]
+    for model in MODELS:
+        found = [(variant, results.get(model, {}).get(variant)) for variant in VARIANTS]
         cells = [
             "not measured" if each is None else "fails" if "error" in each else cell(variant, each)
             for variant, each in found
