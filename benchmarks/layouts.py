@@ -14,7 +14,7 @@ import torch
 from torch.nn import functional
 
 import nonlin
-from nonlin._cli.bench.timing import interleaved
+from nonlin._cli.bench.timing import interleaved, steady_the_allocator
 
 SIZE = 2**20
 Contenders = dict[str, Callable[[], object]]
@@ -61,6 +61,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--json", type=Path, metavar="FILE")
     args = parser.parse_args()
+    steady_the_allocator()
     rows: list[dict[str, Any]] = []
     print(f"{'float32, 2^20 elements':44}{'µs':>7}{'cost over contiguous':>22}{'speed over PyTorch':>20}")
     for name, contenders in comparisons():

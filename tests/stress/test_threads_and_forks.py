@@ -217,6 +217,7 @@ def test_a_signal_during_a_compile_is_handled_after_it():
         events.append("compiled")
         return code
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
     call()
     jit.object_file = interrupted
     with pytest.raises(KeyboardInterrupt):

@@ -46,7 +46,7 @@ class Case:
 
     def reach(self):
         """The largest |x| at which the bounds hold."""
-        return 2.0**20 / abs(self.parameters["alpha"] or 1e-300) if self.name == "snake" else np.inf
+        return 2.0**20 / abs(self.parameters["alpha"]) if self.name == "snake" and self.parameters["alpha"] else np.inf
 
     def evaluate(self, x, order=0, **options):
         """The value or a derivative along a 1-D x, which is the gate of a gated function, with up = 1."""

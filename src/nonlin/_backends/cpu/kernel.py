@@ -170,7 +170,7 @@ class _Kernel:
 
     def from_memory(self, value: Value, dtype: DType) -> Value:
         if dtype is MASK:
-            return self.f.cast("bitcast", value, self.v.of("i1"))
+            return self.v.unpack_bits(value)
         widened = self.v.widen(value, dtype)
         return self.v.without_payload(widened) if self.rounds_to_bfloat16 and dtype is not BFLOAT16 else widened
 

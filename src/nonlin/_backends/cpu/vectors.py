@@ -144,6 +144,12 @@ class Vectors:
         halves = [self.f.cast("bitcast", self._round_upper_half(each), vector(count, "i16")) for each in (even, odd)]
         return self.f.shuffle(*halves, [k + 1 if k % 2 == 0 else count + k for k in range(count)])
 
+    def unpack_bits(self, packed: Value) -> Value:
+        """A condition from one bit a lane. A plain bitcast is unpacked bit by bit on AVX2 once it meets an `and`."""
+        word = self.f.cast("zext", self.f.cast("bitcast", packed, f"i{self.lanes}"), self.bits)
+        each = Value(self.of(self.bits), f"<{', '.join(f'{self.bits} {1 << lane}' for lane in range(self.lanes))}>")
+        return self.compare("icmp eq", self.f.binary("and", self.f.splat(word, self.lanes), each), each)
+
     def exceeds(self, magnitudes: Sequence[Value], limit: Value) -> Value:
         """Lanes in which any of the non-negative `magnitudes` is above `limit`, or is NaN. As integers these order
         the same way, and integer instructions leave the fma units free."""

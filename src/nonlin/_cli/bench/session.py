@@ -102,6 +102,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         hardware = _prepare_gpu(args.device, sizes)
     peers, threads = _peers(args), args.threads or nonlin.get_num_threads()
     on_tensors = not on_cpu or "pytorch" in peers or "compile" in peers
+    timing.steady_the_allocator()
     nonlin.set_num_threads(threads)
     if on_tensors:
         importlib.import_module("torch").set_num_threads(threads)

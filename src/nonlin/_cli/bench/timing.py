@@ -1,5 +1,7 @@
 """Time several functions in turns, so that a noisy machine treats them alike."""
 
+import ctypes
+import platform
 from collections.abc import Callable, Mapping
 from statistics import median
 from time import perf_counter, process_time, sleep
@@ -11,6 +13,16 @@ _SETTLE = 0.004  # seconds of untimed calls, which wake the threads and warm the
 _LONGEST_SPIN = 0.5
 _TURN = 0.012
 _SAMPLE = 0.0002  # calls shorter than this are timed in batches
+
+
+def steady_the_allocator() -> None:
+    """Have glibc keep freed blocks below 32 MiB. Left alone, it returns them to the system or not by the accidents of
+    the heap, and the page faults make any contender's time two or three times as long, at random."""
+    trim_threshold, mmap_threshold = -1, -3
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(mmap_threshold, 32 << 20)
+        mallopt(trim_threshold, 1 << 30)
 
 
 def host_clock(f: Timed, calls: int) -> float:
