@@ -141,8 +141,8 @@ class Vectors:
     def zip(self, even: Value, odd: Value) -> Value:
         """The reverse of `unzip`, with rounding."""
         count = 2 * self.lanes
-        halves = [self.f.cast("bitcast", self._round_upper_half(each), vector(count, "i16")) for each in (even, odd)]
-        return self.f.shuffle(*halves, [k + 1 if k % 2 == 0 else count + k for k in range(count)])
+        a, b = (self.f.cast("bitcast", self._round_upper_half(each), vector(count, "i16")) for each in (even, odd))
+        return self.f.shuffle(a, b, [k + 1 if k % 2 == 0 else count + k for k in range(count)])
 
     def unpack_bits(self, packed: Value) -> Value:
         """A condition from one bit a lane. A plain bitcast is unpacked bit by bit on AVX2 once it meets an `and`."""
