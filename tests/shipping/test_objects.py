@@ -10,8 +10,9 @@ from support import fingerprint
 from support.processes import isolated, native_fingerprint
 
 import nonlin
-from nonlin._backends.cpu import jit
+from nonlin._backends.cpu import jit, native, plan
 from nonlin._backends.cpu.target import target_for
+from nonlin._frontends import numpy as numpy_frontend
 
 LINUX, WINDOWS = "x86_64-unknown-linux-gnu", "x86_64-pc-windows-msvc"
 TARGETS = [
@@ -47,6 +48,8 @@ def texts_for(target, calls):
             return nothing.address("nothing")
 
     jit.host, jit.Code = lambda: target, Recorded
+    native.launcher()
+    plan.launcher = numpy_frontend.launcher = lambda *_: lambda *_: None
     for call in calls:
         call()
     return texts
@@ -68,7 +71,7 @@ def test_the_search_finds_a_helper(spec):
 def check_objects(spec, everything):
     target = target_for(*spec)
     texts = texts_for(target, [call for _, call in fingerprint.calls(everything)])
-    assert all(any(f"@{name}(" in text for text in texts) for name in ("kernel", "walk", "launch", "serve"))
+    assert all(any(f"@{name}(" in text for text in texts) for name in ("kernel", "walk", "enter", "launch", "serve"))
     for text in dict.fromkeys(texts):
         assert not (found := undefined_symbols(jit.object_file(text, target))), found
 
@@ -110,22 +113,16 @@ def test_windows_code_runs_behind_an_adapter():
 
 @isolated
 def run_windows_code(expected):
-    native, own_address = jit.host(), jit.Code.address
-    adapters = []
-
-    def address(code, name):
-        """Python calls these two, in this system's convention."""
-        found = own_address(code, name)
-        if name not in ("launch", "add_rows"):
-            return found
-        words = "i64 %a, i64 %b, i64 %c"
-        text = (
-            f"define void @f({words}) {{\n  call win64cc void inttoptr (i64 {found} to ptr)({words})\n  ret void\n}}\n"
-        )
-        adapters.append(jit._load(jit.object_file(text, native), native))
-        return adapters[-1].get_function_address("f")
-
-    jit.host, jit.Code.address = lambda: native._replace(triple=WINDOWS), address
+    host = jit.host()
+    jit.host = lambda: host._replace(triple=WINDOWS)
+    launch, words = native.runtime().address("launch"), "i64 %a, i64 %b, i64 %c, i64 %d"
+    windows, jit.host = jit.host, lambda: host
+    # The entry is called by Python and calls it, so it keeps this system's convention.
+    call = f"call win64cc void inttoptr (i64 {launch} to ptr)({words})"
+    adapter = jit.Code(f"define void @launch({words}) {{\n  {call}\n  ret void\n}}\n")
+    native.runtime = lambda: adapter
+    native.launcher()
+    jit.host = windows
     nonlin.set_num_threads(1)
     assert not (wrong := fingerprint.differences(fingerprint.fingerprint(), expected)), wrong
     assert any("callq\t__chkstk" in jit.assembly(text, jit.host()) for text in jit._engines if "@walk(" in text)

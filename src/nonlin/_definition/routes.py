@@ -1,18 +1,18 @@
-"""Shortcuts from a call's values, in the order in which the caller wrote them, to what a front end has prepared.
+"""From a call's values, in the order in which the caller wrote them, to what a front end has prepared for such calls.
 
-A route is such a function, or a `Choice` of them. Its key is the call's keywords, then the types of its values; that
-of a lone positional argument is its type.
+A route is such a function, or a `Choice` of them. Its key is the method, the call's keywords, then the types of its
+values. That of a plain call with one argument is just its type.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from operator import itemgetter
 from typing import Any
 
-from nonlin._definition.arguments import Pattern
-from nonlin._definition.formula import Formula
-from nonlin._frontends.base import Frontend
-
-Function = Callable[..., Any]
+from nonlin._definition.calls import Call
+from nonlin._definition.derivatives import G
+from nonlin._frontends.base import Frontend, Function, Site
+from nonlin._kernels.op import Op
 
 
 class Choice:
@@ -29,33 +29,52 @@ class Choice:
             return None
 
     def add(self, values: Sequence[Any], function: Function) -> None:
-        self._functions[self._selectors(values)] = function
+        with suppress(TypeError):
+            self._functions[self._selectors(values)] = function
 
 
-def add_route(
-    routes: dict[Any, Any],
-    formula: Formula,
-    pattern: Pattern,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    function: Function,
-) -> None:
-    """Lead calls like this one to `function`, which takes the op's inputs."""
-    assert pattern.frontend is not None
-    for k in pattern.channelwise:
-        label = f"{formula.name}: {formula.names[k]}"
-        function = _along_channels(function, pattern.frontend, pattern.runtime.index(k), label)
-    values = (*args, *kwargs.values())
-    positions = [*range(len(args)), *(formula.names.index(name) if name in formula.names else None for name in kwargs)]
-    omitted = [k for k in pattern.runtime if k not in positions]
-    order = [[*positions, *omitted].index(k) for k in pattern.runtime]
-    function = _reordered(function, order, len(values), tuple(formula.defaults[k] for k in omitted))
-
-    key = type(args[0]) if len(args) == 1 and not kwargs else (*kwargs, *map(type, values))
-    if selectors := [index for index, k in enumerate(positions) if k not in pattern.runtime]:
+def add_route(routes: dict[Any, Any], key: Any, values: Sequence[Any], site: Site, long_way: Function) -> None:
+    """Lead calls with this key to the front end's shortcut. Options select among them, but None cannot vary."""
+    function, passed = site.frontend.shortcut(site, long_way), (*site.inputs, *site.out)
+    if selectors := [index for index, value in enumerate(values) if index not in passed and value is not None]:
         routes.setdefault(key, Choice(selectors)).add(values, function)
     else:
         routes[key] = function
+
+
+def site_of(call: Call, op: Op, inputs: Iterable[int], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Site:
+    """`inputs` has the position in `call.args` of each of the op's. `args` and `kwargs` are as they were written."""
+    formula, pattern = call.formula, call.pattern
+    names, count, order = (*formula.names, G), len(args) + len(kwargs), [pattern.runtime[k] for k in inputs]
+    written = {name: index for index, name in enumerate((*names[: len(args)], *kwargs))}
+    omitted = [k for k in dict.fromkeys(order) if names[k] not in written]
+    return Site(
+        call.frontend,
+        op,
+        kinds=tuple(map(type, (*args, *kwargs.values()))),
+        constants=tuple(formula.defaults[k] for k in omitted),
+        inputs=tuple(count + omitted.index(k) if k in omitted else written[names[k]] for k in order),
+        out=() if kwargs.get("out") is None else (written["out"],),
+        channelwise=tuple(index for index, k in enumerate(order) if k in pattern.channelwise),
+    )
+
+
+def on_inputs(site: Site, function: Function) -> Function:
+    """A function of the call's values, from one of the op's inputs."""
+    for k in site.channelwise:
+        function = _along_channels(function, site.frontend, k, f"{site.op.name}: {site.op.names[k]}")
+    order, constants = site.inputs, site.constants
+    if order == (*range(len(site.kinds) + len(constants)),):
+        return (lambda *given: function(*given + constants)) if constants else function
+    if len(order) == 1:
+        return lambda *given: function(given[order[0]])
+    pick = itemgetter(*order)
+    return lambda *given: function(*pick(given + constants))
+
+
+def writing(site: Site) -> Function:
+    """The long way for an activation's call with `out`."""
+    return lambda *given: site.frontend.apply(site.op, site.arguments(given), (given[site.out[0]],))[0]
 
 
 def _along_channels(function: Function, frontend: Frontend, position: int, label: str) -> Function:
@@ -65,13 +84,3 @@ def _along_channels(function: Function, frontend: Frontend, position: int, label
         return function(*args)
 
     return reshaping
-
-
-def _reordered(function: Function, order: Sequence[int], count: int, defaults: tuple[Any, ...]) -> Function:
-    """A function of `count` values, which passes on those of them and of the defaults that `order` names."""
-    if order == [*range(count + len(defaults))]:
-        return (lambda *given: function(*given + defaults)) if defaults else function
-    if len(order) == 1:
-        return lambda *given: function(given[order[0]])
-    pick = itemgetter(*order)
-    return lambda *given: function(*pick(given + defaults))

@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, overload
 
-from nonlin._definition.activation import Activation, Wrt
+from nonlin._definition.activation import Activation
+from nonlin._definition.derivatives import Wrt
 
 P = ParamSpec("P")
 

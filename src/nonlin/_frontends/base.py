@@ -1,10 +1,46 @@
 """What an activation asks of an array library."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from nonlin._kernels.op import Op
+
+Function = Callable[..., Any]
+
+
+class Site(NamedTuple):
+    """How the values of a call, in the order in which the caller wrote them, reach an op."""
+
+    frontend: Frontend
+    op: Op
+    kinds: tuple[type, ...]
+    constants: tuple[Any, ...]  # numbers and layouts, which count as further values
+    inputs: tuple[int, ...]  # the position of each of the op's inputs
+    out: tuple[int, ...] = ()  # the position of each array that is written into
+    channelwise: tuple[int, ...] = ()  # the op's inputs that `Frontend.along_channels` has yet to shape
+    several: bool = False  # the answer is a tuple
+    is_activation: bool = False  # as opposed to a gradient or a derivative
+    save: str | None = None
+
+    @property
+    def names(self) -> list[str]:
+        return [f"v{position}" for position in range(len(self.kinds))]
+
+    @property
+    def arrays(self) -> list[int]:
+        """Their positions, that of the op's first input first."""
+        given = [position for position in (*self.inputs, *self.out) if position < len(self.kinds)]
+        return [position for position in dict.fromkeys(given) if not issubclass(self.kinds[position], float | int)]
+
+    def arguments(self, values: Sequence[Any]) -> list[Any]:
+        """The op's inputs."""
+        args = [(*values, *self.constants)[position] for position in self.inputs]
+        for k in self.channelwise:
+            args[k] = self.frontend.along_channels(args[k], args[0], f"{self.op.name}: {self.op.names[k]}")
+        return args
 
 
 class Frontend(ABC):
@@ -28,9 +64,13 @@ class Frontend(ABC):
         """An activation's one result. `save` says what autodiff is to keep."""
         return self.apply(op, args, args[:1] if inplace else ())[0]
 
-    def prepare(self, op: Op, kinds: Sequence[type], save: str | None, inplace: bool) -> Callable[..., Any]:
+    def prepare(self, op: Op, kinds: Sequence[type], save: str | None, inplace: bool) -> Function:
         """`activate` as a function of arguments of these types, which later calls go straight to."""
         return lambda *args: self.activate(op, args, save, inplace)
+
+    def shortcut(self, site: Site, long_way: Function) -> Function:
+        """A quicker equal of `long_way`, which takes a call's values as they were written, if there is one."""
+        return long_way
 
     def uniform(self, op: Op, x: Any, low: Any, high: Any) -> Any:
         """Draws in the shape of x, from the library's own generator."""

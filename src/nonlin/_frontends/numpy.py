@@ -10,12 +10,14 @@ import numpy as np
 
 from nonlin._backends import portable
 from nonlin._backends.cpu.availability import can_compile
+from nonlin._backends.cpu.native import launcher
 from nonlin._backends.cpu.plan import Plan, Team
 from nonlin._backends.cpu.threads import POOL
 from nonlin._frontends import numpy_subclasses, requirements
-from nonlin._frontends.base import Frontend
+from nonlin._frontends.base import Frontend, Function, Site
 from nonlin._frontends.numpy_library import NUMPY, element_type, numpy_dtype
-from nonlin._frontends.plans import remember
+from nonlin._frontends.plans import remember, remember_in
+from nonlin._frontends.shortcuts import Lines, add_launch, answer, fresh_results, listed, subjects, words
 from nonlin._kernels import dtypes
 from nonlin._kernels.aliasing import Aliasing
 from nonlin._kernels.layout import NUMBER, Operand, axis_order, check_out, results_of
@@ -130,29 +132,37 @@ class NumPyFrontend(Frontend):
         plan.run(values, self._team)
         return results
 
-    def prepare(self, op: Op, kinds: Sequence[type], save: str | None, inplace: bool) -> Callable[..., Any]:
-        """The commonest call, on one plain array and numbers, goes from the array's layout straight to its kernel."""
-        general = super().prepare(op, kinds, save, inplace)
-        if inplace or kinds[0] is not np.ndarray or not {float, int}.issuperset(kinds[1:]):
-            return general
-        plans, checked, team, rest = op.plans, bool(op.requirements), self._team, tuple(kinds[1:])
+    def shortcut(self, site: Site, long_way: Function) -> Function:
+        """The key has the arrays' layouts, and the numbers on which the call's validity depends."""
+        arrays, deciding = site.arrays, subjects(site)
+        if any(site.kinds[position] is not np.ndarray or position in deciding for position in arrays):
+            return long_way
+        known: dict[Any, Function] = {}
 
-        def call(x: Any, *numbers: float) -> Any:
-            found = plans.get(((x.dtype, x.shape, x.strides), *rest))
-            if found is None:
-                return general(x, *numbers)
-            plan, (allocate,) = found
-            if checked:
-                requirements.check(op, (x, *numbers), plan.results[0].dtype is dtypes.FLOAT64, NUMPY)
-            y = allocate()
-            source, target = _word_at(id(x) + _DATA_OFFSET).value, _word_at(id(y) + _DATA_OFFSET).value
-            if plan.is_simple:
-                plan.launch(plan.pack(plan.address, 1, 0, source, *numbers, target))
-            else:
-                plan.run((source, *numbers, target), team)
-            return y
+        def learn(key: Any, *values: Any) -> Any:
+            result = long_way(*values)
+            found = site.op.plans.get(_key([*site.arguments(values), *(values[position] for position in site.out)]))
+            if found is not None and not found[0].slabs:
+                remember_in(known, key, self._run(site, found[0], values))
+            return result
 
-        return call
+        lines, given = Lines(site.names), listed(site.names)
+        key = listed(f"v{k}.dtype, v{k}.shape, v{k}.strides" for k in arrays) + listed(f"v{k}" for k in deciding)
+        lines.add(
+            f"run = {lines.name(known)}.get(key := ({key}{listed(f'v{k}.flags.writeable' for k in site.out)}))",
+            f"return run({given}) if run else {lines.name(learn)}(key, {given})",
+        )
+        return lines.function()
+
+    def _run(self, site: Site, plan: Plan, values: Sequence[Any]) -> Function:
+        lines = Lines(site.names)
+        given, fresh = words(lines, site, lambda position: f"v{position}"), fresh_results(site, site.op, plan, values)
+        if site.out and len(site.arrays) > 1:
+            lines.add(f"{lines.name(plan.aliasing.check)}({lines.name(_addresses)}(({listed(given)})))")
+        lines.add(*(f"r{index} = {lines.name(_allocator(result))}()" for index, result in enumerate(fresh)))
+        add_launch(lines, launcher(_DATA_OFFSET), plan, self._team, [*given, *(f"r{k}" for k in range(len(fresh)))])
+        lines.add(f"return {answer(site, len(fresh))}")
+        return lines.function()
 
     def _apply_indirectly(self, op: Op, args: Sequence[Any], out: Sequence[Any]) -> Sequence[Any]:
         """For what kernels cannot read: the other byte order, or any array on a host that cannot run them."""

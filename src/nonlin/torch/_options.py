@@ -34,7 +34,9 @@ class WithOptions(nn.Module):
             cls.__signature__ = inspect.Signature(named + added)  # type: ignore[attr-defined]
 
     def _run(self, function: Activation, /, *args: Any, **kwargs: Any) -> Tensor:
-        y: Tensor = function(*args, precision=self.precision, save=self.save, **kwargs)
+        if self.precision or self.save:  # a call without keywords is a microsecond quicker
+            kwargs.update(precision=self.precision, save=self.save)
+        y: Tensor = function(*args, **kwargs)
         return y
 
     def _described(self) -> list[str]:

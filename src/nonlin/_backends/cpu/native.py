@@ -6,9 +6,11 @@ from functools import cache
 from typing import TypeVar
 
 from nonlin._backends.cpu import jit
+from nonlin._backends.cpu.entry import entry_text
 from nonlin._backends.cpu.runtime import add_rows_text, runtime_text
 
 T = TypeVar("T")
+_METH_FASTCALL = 0x80
 
 
 def immortal(value: T) -> T:
@@ -22,17 +24,28 @@ def runtime() -> jit.Code:
     return immortal(jit.Code(runtime_text(jit.host())))
 
 
-@cache
-def launcher() -> Callable[[bytes], None]:
-    """ctypes releases the GIL for the length of the call."""
-    return ctypes.CFUNCTYPE(None, ctypes.c_char_p)(runtime().address("launch"))
+class _MethodDefinition(ctypes.Structure):
+    _fields_ = (("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
 
 
 @cache
-def row_adder() -> Callable[[int, int, int], None]:
-    """NumPy's own sum would follow the caller's rounding and flush-to-zero modes."""
-    code = immortal(jit.Code(add_rows_text(jit.host())))
-    return ctypes.CFUNCTYPE(None, *[ctypes.c_uint64] * 3)(code.address("add_rows"))
+def _entry() -> _MethodDefinition:
+    text = entry_text(runtime().address("launch"), lambda name: address_of(ctypes.pythonapi[name]), jit.host())
+    return immortal(_MethodDefinition(b"launch", immortal(jit.Code(text)).address("enter"), _METH_FASTCALL))
+
+
+@cache
+def launcher(offset: int = 0) -> Callable[..., None]:
+    """See `entry`."""
+    prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    make = prototype(("PyCFunction_NewEx", ctypes.pythonapi))
+    function: Callable[..., None] = make(ctypes.addressof(_entry()), offset, None)
+    return function
+
+
+@cache
+def row_adder() -> jit.Code:
+    return jit.Code(add_rows_text(jit.host()))
 
 
 class Words:

@@ -1,9 +1,9 @@
 """The native runtime: splits a call into tasks, hands them to threads, and sets each thread's floating-point mode.
 
-`launch(call)` takes an array of words:
+`launch(step, threads, team, values)` runs a chain of steps. All but `threads` are arrays of words:
 
-    call    plan, threads, team, then each input's address or value and each result's address
-    plan    function, elements, elements a task, tasks, geometry, slots, then (position in the call, offset) a slot
+    step    function, elements, elements a task, tasks, geometry, whether threads pay, the next step or 0, slots, then
+            (position among the values, offset) for each slot
     team    the addresses of GOMP_parallel and omp_get_thread_num; or the address of a pool, then 0
 
 Tasks do not depend on the number of threads. Each thread starts at its own share, which keeps data in the cache of the
@@ -13,12 +13,13 @@ core that had it, and then takes whatever is still unclaimed.
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from nonlin._backends.cpu.kernel import ARITY
 from nonlin._backends.cpu.target import Target
 from nonlin._backends.cpu.writer import WORD, Function, Module, Value, Word, vector
 
 MAX_TASKS = 256
 MAX_SLOTS = 200
-CALL_HEADER, PLAN_HEADER = 3, 6
+_THREADED, _NEXT, _SLOT_COUNT, _SOURCES = range(5, 9)  # the later words of a step
 
 # A pool is words too: a header, then the workers.
 POOL_HEADER = WORKER_WORDS = 16  # keeps each on cache lines of its own
@@ -27,7 +28,7 @@ STATE, LOCK, POOL, FUNCTION, ARGUMENT, NUMBER = range(6)  # a worker
 IDLE, PARKED, POSTED, RUNNING = range(4)  # its states
 _SPINS = 4000  # about 100 µs: long enough to catch the next call of a loop, short enough to leave the core to others
 
-_PLAN, _SLOTS, _THREADS, _TEAM, _CLAIMS = range(5)  # the words of a job
+_STEP, _SLOTS, _THREADS, _TEAM, _CLAIMS = range(5)  # the words of a job
 
 
 def _atomic_load(f: Function, address: Word) -> Word:
@@ -82,8 +83,8 @@ def _work(module: Module) -> Function:
     """work(job, thread): run tasks until none is left."""
     f = module.function("work", 2)
     job, thread = f.args
-    plan, threads = job[_PLAN], job[_THREADS]
-    function, elements, chunk, tasks, geometry = (plan[k] for k in range(5))
+    step, threads = job[_STEP], job[_THREADS]
+    function, elements, chunk, tasks, geometry = (step[k] for k in range(5))
     first, turn = thread * tasks // threads, f.variable(0)
     with _ieee_mode(f), f.steps(turn, tasks), f.block() as taken:
         task = (first + turn) % tasks
@@ -148,23 +149,25 @@ def _run_on_pool(f: Function, pool: Word, work: Word, job: Word, threads: Word) 
 
 
 def _launch(module: Module, work: Function, openmp_member: Function) -> None:
-    f = module.function("launch", 1)
-    (call,) = f.args
-    plan, threads, team = (call[k] for k in range(CALL_HEADER))
-    slots, job = f.buffer(MAX_SLOTS * WORD), f.buffer((_CLAIMS + MAX_TASKS) * WORD)
-    with f.steps(k := f.variable(0), plan[5]):
-        slots[k] = call[plan[k * 2 + PLAN_HEADER] + CALL_HEADER] + plan[k * 2 + PLAN_HEADER + 1]
-    job[_PLAN], job[_SLOTS], job[_THREADS], job[_TEAM] = plan, slots, threads, team
-    with f.block() as done:
-        with f.when(threads <= 1):
-            f.call(f.address_of(work), job, 0)
-            f.jump(done)
-        with f.steps(k := f.variable(0), plan[3]):
-            job[k + _CLAIMS] = 0
-        with f.when(team[1].equals(0)):
-            _run_on_pool(f, team[0], f.address_of(work), job, threads)
-            f.jump(done)
-        f.call(team[0], f.address_of(openmp_member), job, threads, 0)
+    f = module.function("launch", 4)
+    first, threads, team, values = f.args
+    slots, job, step = f.buffer(MAX_SLOTS * WORD), f.buffer((_CLAIMS + MAX_TASKS) * WORD), f.variable(first)
+    with f.loop(lambda: step.differs(0)):
+        with f.steps(k := f.variable(0), step[_SLOT_COUNT]):
+            slots[k] = values[step[k * 2 + _SOURCES]] + step[k * 2 + _SOURCES + 1]
+        job[_STEP], job[_SLOTS], job[_THREADS], job[_TEAM] = step, slots, 1, team
+        with f.block() as done:
+            with f.when(threads * step[_THREADED] <= 1):
+                f.call(f.address_of(work), job, 0)
+                f.jump(done)
+            job[_THREADS] = threads
+            with f.steps(k := f.variable(0), step[3]):
+                job[k + _CLAIMS] = 0
+            with f.when(team[1].equals(0)):
+                _run_on_pool(f, team[0], f.address_of(work), job, threads)
+                f.jump(done)
+            f.call(team[0], f.address_of(openmp_member), job, threads, 0)
+        step.set(step[_NEXT])
 
 
 def runtime_text(target: Target) -> str:
@@ -176,13 +179,15 @@ def runtime_text(target: Target) -> str:
 
 
 def add_rows_text(target: Target) -> str:
-    """add_rows(first, rows, columns): add the later rows of a dense float64 matrix to its first, in order."""
-    f = Module(target).function("add_rows", 3)
-    first, rows, columns = f.args
-    with _ieee_mode(f), f.steps(row := f.variable(1), rows):
-        terms, column = first + row * columns * WORD, f.variable(0)
+    """A step's function, which adds the later rows of a dense float64 matrix to its first, in order. Its elements are
+    the columns, and its geometry is the matrix's shape."""
+    f = Module(target).function("add_rows", ARITY)
+    slots, start, stop, shape, _ = f.args
+    first, rows, columns = slots[0], shape[0], shape[1]
+    with f.steps(row := f.variable(1), rows):
+        terms, column = first + row * columns * WORD, f.variable(start)
         for lanes in (8, 1):
-            with f.steps(column, columns, lanes):
+            with f.steps(column, stop, lanes):
                 a, b = (f.load(vector(lanes, "double"), base + column * WORD) for base in (first, terms))
                 f.store(f.binary("fadd", a, b), first + column * WORD)
     return f.module.text()

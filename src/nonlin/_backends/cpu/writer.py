@@ -129,10 +129,10 @@ class Variable(Word):
 
 
 class Function:
-    """A function that takes words and returns nothing."""
+    """A function that takes words, and returns one or nothing."""
 
-    def __init__(self, module: Module, name: str, arity: int) -> None:
-        self.module, self.name = module, name
+    def __init__(self, module: Module, name: str, arity: int, returns: bool) -> None:
+        self.module, self.name, self._returns = module, name, returns
         self.args = [Word(self, f"%arg{k}") for k in range(arity)]
         self._locals: list[str] = []
         self._lines: list[str] = []
@@ -149,6 +149,9 @@ class Function:
     def word(self, instruction: str) -> Word:
         return Word(self, self.emit("i64", instruction).name)
 
+    def constant(self, value: int) -> Word:
+        return Word(self, str(value))
+
     def variable(self, initial: Integer) -> Variable:
         return Variable(self, initial)
 
@@ -161,6 +164,10 @@ class Function:
         """The address of `size` bytes of stack, on a cache line."""
         pointer = self.allocate(f"[{size} x i8], align 64")
         return self.word(f"ptrtoint {pointer} to i64")
+
+    def words(self, count: Word) -> Word:
+        """The address of a number of words on the stack that is known only at run time."""
+        return self.word(f"ptrtoint {self.emit('ptr', f'alloca i64, i64 {count}')} to i64")
 
     def cast(self, instruction: str, value: Value, type_: str) -> Value:
         return value if value.type == type_ else self.emit(type_, f"{instruction} {value} to {type_}")
@@ -201,7 +208,17 @@ class Function:
         return Value("void", "")
 
     def call(self, address: Word, *args: Integer) -> None:
-        self.do(f"call void {self.pointer(address).name}({', '.join(f'i64 {arg}' for arg in args)})")
+        self.do(self._call("void", address, args))
+
+    def result_of(self, address: Word, *args: Integer, type_: str = "i64") -> Word:
+        """A call, and the bits of what it returns."""
+        return Word(self, self.cast("bitcast", self.emit(type_, self._call(type_, address, args)), "i64").name)
+
+    def _call(self, type_: str, address: Word, args: Sequence[Integer]) -> str:
+        return f"call {type_} {self.pointer(address).name}({', '.join(f'i64 {arg}' for arg in args)})"
+
+    def give(self, result: Integer) -> None:
+        self._lines += [f"  ret i64 {result}", f"{self.label()}:"]
 
     def address_of(self, function: Function) -> Word:
         return self.word(f"ptrtoint ptr @{function.name} to i64")
@@ -255,8 +272,9 @@ class Function:
             index.add(step)
 
     def text(self) -> str:
-        header = f"define void @{self.name}({', '.join(f'i64 {arg}' for arg in self.args)}) #0 {{"
-        return "\n".join([header, *self._locals, *self._lines, "  ret void", "}"])
+        result, end = ("i64", "unreachable") if self._returns else ("void", "ret void")
+        header = f"define {result} @{self.name}({', '.join(f'i64 {arg}' for arg in self.args)}) #0 {{"
+        return "\n".join([header, *self._locals, *self._lines, f"  {end}", "}"])
 
 
 class Module:
@@ -265,8 +283,8 @@ class Module:
         self.declarations: dict[str, str] = {}
         self._functions: list[Function] = []
 
-    def function(self, name: str, arity: int) -> Function:
-        self._functions.append(Function(self, name, arity))
+    def function(self, name: str, arity: int, *, returns: bool = False) -> Function:
+        self._functions.append(Function(self, name, arity, returns))
         return self._functions[-1]
 
     def text(self) -> str:

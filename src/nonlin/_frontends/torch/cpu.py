@@ -25,8 +25,6 @@ no_elements = partial(_empty, (0,), (1,), torch.float32)
 
 class Launch(NamedTuple):
     plan: Plan
-    start: Callable[[Any], None]  # takes what `pack` returns
-    pack: Callable[..., Any]  # takes the addresses or values of the arguments, then of the results
     allocators: list[Callable[[], Tensor]]  # for the results that no out stands for
 
     def run(self, words: list[Any], results: list[Tensor]) -> list[Tensor]:
@@ -34,18 +32,11 @@ class Launch(NamedTuple):
         for allocate in self.allocators:
             results.append(result := allocate())
             words.append(result.data_ptr())
-        self.start(self.pack(*words))
+        self.plan.run(words, TEAM)
         return results
 
 
-def _launch(plan: Plan, fresh: Sequence[Operand]) -> Launch:
-    allocators = [*map(_allocator, fresh)]
-    if plan.is_simple:
-        return Launch(plan, plan.launch, partial(plan.pack, plan.address, 1, 0), allocators)
-    return Launch(plan, lambda words: plan.run(words, TEAM), lambda *words: words, allocators)
-
-
-def _allocator(result: Operand) -> Callable[[], Tensor]:
+def allocator(result: Operand) -> Callable[[], Tensor]:
     strides = tuple(stride // result.dtype.size for stride in result.strides)
     allocate: Callable[[], Tensor] = partial(_empty, result.shape, strides, TORCH_DTYPES[result.dtype])
     size = result.size * result.dtype.size
@@ -102,7 +93,7 @@ def launch_for(op: Op, args: Sequence[Any], out: Sequence[Tensor] = ()) -> Launc
     if launch is None:
         operands = [operand_of(op, position, value) for position, value in enumerate((*args, *out))]
         plan = Plan(op, operands[: len(args)], operands[len(args) :])
-        launch = remember(op, key, _launch(plan, plan.results[len(out) :]))
+        launch = remember(op, key, Launch(plan, [*map(allocator, plan.results[len(out) :])]))
     return launch
 
 

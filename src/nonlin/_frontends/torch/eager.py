@@ -1,4 +1,4 @@
-"""The short way for a call like an earlier one: from its tensors' layouts straight to a launch.
+"""The short way for an activation that `shortcut` leaves: on a GPU, recorded in place, or with an array to check.
 
 The first call of each kind goes the long way, through every check, and leaves what it found here. Whatever is out of
 the ordinary always goes the long way.
@@ -14,14 +14,14 @@ from torch.autograd import forward_ad
 
 from nonlin._backends.cpu.availability import can_compile
 from nonlin._frontends import requirements
+from nonlin._frontends.base import Function
 from nonlin._frontends.plans import remember_in
-from nonlin._frontends.torch import autograd, checks, cpu, execute, keeping, unary
+from nonlin._frontends.torch import autograd, checks, cpu, execute, keeping
 from nonlin._frontends.torch.context import PLAIN_TYPES, is_intercepted
 from nonlin._kernels.op import Op
 from nonlin._kernels.saving import Scheme, schemes
 
 Tensor = torch.Tensor
-Function = Callable[..., Any]
 
 
 class _Site(NamedTuple):
@@ -37,8 +37,7 @@ def prepare(op: Op, kinds: Sequence[type], save: str | None, inplace: bool, long
         return long_way
     if len(tensors) > 1 and (inplace or "output" in (save, op.save)):  # the others' values or addresses may matter
         return long_way
-    call = _repeating(op, tensors, save, inplace, long_way)
-    return unary.prepare(op, save, inplace, call) if tensors == [0] else call
+    return _repeating(op, tensors, save, inplace, long_way)
 
 
 def _repeating(op: Op, tensors: Sequence[int], save: str | None, inplace: bool, long_way: Function) -> Function:

@@ -1,14 +1,14 @@
 """A call on tensors: check it, and decide what autograd keeps of it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from nonlin._frontends.base import Frontend
-from nonlin._frontends.torch import autograd, batching, checks, eager, keeping, nested
+from nonlin._frontends.base import Frontend, Function, Site
+from nonlin._frontends.torch import autograd, batching, checks, eager, keeping, nested, shortcut
 from nonlin._frontends.torch.context import is_exporting, is_plain
 from nonlin._frontends.torch.execute import copied, execute, spared
 from nonlin._frontends.torch.library import element_type, shape_of
@@ -103,8 +103,11 @@ class TorchFrontend(Frontend):
             return _record(op, args, keeping.scheme_for(op, args, wrt, save, inplace), inplace)
         return (_write(op, args, args[:1]) if inplace else autograd.apply(op, args))[0]
 
-    def prepare(self, op: Op, kinds: Sequence[type], save: str | None, inplace: bool) -> Callable[..., Any]:
+    def prepare(self, op: Op, kinds: Sequence[type], save: str | None, inplace: bool) -> Function:
         return eager.prepare(op, kinds, save, inplace, super().prepare(op, kinds, save, inplace))
+
+    def shortcut(self, site: Site, long_way: Function) -> Function:
+        return shortcut.shortcut(site, long_way)
 
     def uniform(self, op: Op, x: Any, low: Any, high: Any) -> Any:
         element_type(op, 0, x.dtype)
