@@ -81,6 +81,21 @@ def test_strided_out_and_in_place(place, view):
     assert same_bits(place.get(target), expected)
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_large_out_is_written_past_the_cache_at_any_alignment(dtype):
+    length = (32 << 20) // dtype.itemsize + 77
+    pattern = draw(1009, dtype)
+    pattern[5] = -95  # sends its tile down the general path
+    x, expected = np.resize(pattern, length), np.resize(nonlin.silu(pattern), length)
+    buffer = np.empty(length + 32, dtype)
+    for offset in (0, 1, 16 // dtype.itemsize):
+        buffer[:] = 7
+        nonlin.silu(x, out=buffer[offset : offset + length])
+        assert buffer[offset : offset + length].tobytes() == expected.tobytes()
+        assert (buffer[:offset] == 7).all() and (buffer[offset + length :] == 7).all()
+    assert nonlin.silu(x, out=x).tobytes() == expected.tobytes()
+
+
 def test_out_leaves_its_gaps_alone(place):
     whole = place.put(np.full((40, 10), 9, np.float32))
     for columns in (slice(0, 3), slice(4, None, 2)):

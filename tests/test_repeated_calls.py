@@ -164,3 +164,10 @@ def test_a_shortcut_keeps_its_plan_alive(convert):
     gc.collect()
     assert plan() is not None
     assert same(f(x), x + 1)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_tracer_sees_no_difference():
+    """It compares the graphs of two calls, down to the names of their values."""
+    f, x = nonlin.activation(lambda x: x * x), torch.ones(3)
+    assert same(torch.jit.trace(lambda x: f(x + 1), x)(x), 4 * x)

@@ -13,6 +13,9 @@ from pathlib import Path
 
 import mpmath as mp
 
+from nonlin._numerics.logistic import TANH_REACH
+from nonlin._numerics.normal import ERF_REACH
+
 mp.mp.dps = 80
 Real = mp.mpf
 TARGET = Path(__file__).parents[1] / "src/nonlin/_numerics/coefficients.py"
@@ -38,7 +41,7 @@ class Problem:
     interval: Callable[[str], tuple[Real, Real]]
     target: Callable[[Real], Real]
     weight: Callable[[Real], Real]
-    rational: bool = False
+    at_zero: float | None = None  # given for a ratio of polynomials, which is exact there
     precisions: tuple[str, ...] = tuple(BUDGETS)
 
 
@@ -89,11 +92,21 @@ PROBLEMS = [
     odd_series("ATANH", "atanh(s) = s + s³·P(s²), |s| ≤ 3 − 2√2", mp.atanh, 3 - 2 * mp.sqrt(2)),
     relative("TANHSHRINK", "x − tanh(x) = x³·P(x²), |x| ≤ 1", lambda z: (1 - mp.tanh(z**0.5) / z**0.5) / z, 0, 1),
     Problem(
+        "TANH",
+        "tanh(x) = x·P(x²)/Q(x²), from 0 to where it rounds to 1",
+        lambda precision: (0, TANH_REACH[precision] ** 2),
+        lambda z: mp.tanh(z**0.5) / z**0.5,
+        lambda z: z**0.5 / mp.tanh(z**0.5),
+        at_zero=1,
+        precisions=tuple(TANH_REACH),
+    ),
+    Problem(
         "ERF",
-        "erf(x) = x + x·P(x²), |x| ≤ 1",
-        lambda _: (0, 1),
-        lambda z: mp.erf(z**0.5) / z**0.5 - 1,
-        lambda z: z**0.5 / mp.erf(z**0.5),
+        "erf(a) = 1 − exp(−a·P(a)), from 0 to where it rounds to 1",
+        lambda precision: (0, ERF_REACH[precision]),
+        lambda a: -mp.log(mp.erfc(a)) / a,
+        lambda a: a * mp.erfc(a) / mp.erf(a) * (1 + a**4),  # the last factor keeps 1 − erf(a) good for a few digits
+        precisions=tuple(ERF_REACH),
     ),
     Problem(
         "NORMAL_TAIL",
@@ -101,7 +114,7 @@ PROBLEMS = [
         lambda precision: (0, {"float16": 6.5, "float64": 38.5}.get(precision, 14)),
         mills,
         lambda a: 1 / mills(a),
-        rational=True,
+        at_zero=0.5,
     ),
     odd_series("SIN", "sin(r) = r + r³·P(r²), |r| ≤ 0.56π", mp.sin, 0.56 * mp.pi),
     Problem(
@@ -121,7 +134,7 @@ class Remez:
     def __init__(self, problem: Problem, precision: str) -> None:
         low, high = map(Real, problem.interval(precision))
         unit = [(1 - mp.cospi(Real(2 * i + 1) / (2 * GRID_POINTS))) / 2 for i in range(GRID_POINTS)]
-        if problem.rational:  # the error oscillates evenly in a/(a + 3), not in a
+        if problem.at_zero:  # the error oscillates evenly in a/(a + 3), not in a
             self.grid = [3 * t / (1 - t) for t in (u * high / (high + 3) for u in unit)]
         else:
             self.grid = [low + u * (high - low) for u in unit]
@@ -195,14 +208,14 @@ def alternating_peaks(errors: list[Real], count: int) -> list[int]:
 
 
 def shapes(problem: Problem) -> Iterator[tuple[int, int]]:
-    """(terms of P, unknowns in all), cheapest first. Q is a degree above P, as the tail decays like 1/a."""
-    return ((terms, 2 * terms if problem.rational else terms) for terms in range(2, 30))
+    """(terms of P, unknowns in all), cheapest first. Q is a degree above P, as the targets decay."""
+    return ((terms, 2 * terms if problem.at_zero else terms) for terms in range(2, 30))
 
 
 def solve(problem: Problem, precision: str) -> tuple[Real, list[float], list[float]]:
     bits, budget = BUDGETS[precision]
     remez = Remez(problem, precision)
-    start = {0: Real(0.5)} if problem.rational else {}  # Φ(0) is exact
+    start = {0: Real(problem.at_zero)} if problem.at_zero else {}
     terms, size = next(shape for shape in shapes(problem) if remez.fit(*shape, start)[0] <= 2**budget)
     order = sorted(set(range(size)) - set(start), key=lambda k: k if k < terms else k - terms + 1.5)
     fit = remez.rounded(remez.fit(terms, size, start)[1], terms, order, bits)
@@ -226,7 +239,7 @@ def main() -> None:
         fits = {precision: solve(problem, precision) for precision in problem.precisions}
         lines += ["", f"# {problem.about}"]
         lines += table(problem.name, [(precision, error, p) for precision, (error, p, _) in fits.items()])
-        if problem.rational:
+        if problem.at_zero:
             lines += table(f"{problem.name}_DIVISOR", [(name, error, q) for name, (error, _, q) in fits.items()])
         print(problem.name, *(f"{name}: {len(p)} terms" for name, (_, p, _) in fits.items()), sep="  ", flush=True)
     TARGET.write_text("\n".join(lines) + "\n", encoding="utf-8")

@@ -23,6 +23,8 @@ from nonlin._ir.expr import apply as _apply
 from nonlin._ir.expr import condition as _condition
 from nonlin._ir.expr import node as _node
 from nonlin._ir.expr import real as _real
+from nonlin._ir.mistakes import FormulaError as _FormulaError
+from nonlin._ir.walk import inputs_of as _inputs_of
 
 __all__ = [
     "Expr",
@@ -66,6 +68,7 @@ __all__ = [
     "surrogate",
     "tanh",
     "uniform",
+    "when_narrow",
     "where",
     "wide",
     "with_derivative",
@@ -239,12 +242,12 @@ def sigmoid(u: Real, *, times: Real = 1) -> Expr:
 def softplus(u: Real, *, times: Real = 1) -> Expr:
     """ln(1 + eᵘ)."""
     a, u = _real(times), _real(u)
-    ramp = where(u <= 0, 0, a * u)
+    excess, is_tail = _p.softplus_excess(a, u), u.op == "neg" and u.args[0].op == "abs"
     tail = _p.gate(a, -abs(u))  # shares its exponential with the value, which a formula's gradient mostly needs too
     slopes: list[tuple[Real, Real]] = [(u, _p.surrogate(where(u < 0, tail, a - tail), _p.gate(a, u)))]
     if a.op != "const":
         slopes.append((a, softplus(u)))
-    return _p.declared(_p.stop(ramp + _p.softplus_excess(a, u)), *slopes)
+    return _p.declared(_p.stop(excess if is_tail else where(u <= 0, 0, a * u) + excess), *slopes)
 
 
 @_lifted
@@ -314,6 +317,14 @@ def stop_gradient(x: Real) -> Expr:
 def surrogate(value: Real, like: Real) -> Expr:
     """`value`, differentiated as if it were `like`. ``surrogate(m.round(x), x)`` is a straight-through estimator."""
     return _p.surrogate(value, like)
+
+
+def when_narrow(value: Real, cheaper: Real) -> Expr:
+    """`value`, which compiled kernels compute as `cheaper` where a few more roundings do no harm: for 16-bit results,
+    and for float32 with ``precision="high"``. The two must be equal in exact arithmetic."""
+    if not set(_inputs_of([_real(cheaper)])) <= set(_inputs_of([_real(value)])):
+        raise _FormulaError("when_narrow: cheaper must depend only on the arguments that value does")
+    return _apply("when_narrow", value, cheaper)
 
 
 def with_derivative(value: Real, slopes: Mapping[Any, Real]) -> Expr:

@@ -44,7 +44,7 @@ def power(n):
     return lambda x: (x**n, n * x ** (n - 1), n * (n - 1) * x ** (n - 2))
 
 
-LN2 = mp.log(2)
+LN2, RATE = mp.log(2), 0.6875
 FUNCTIONS = {
     "abs": Function(m.abs, lambda x: (abs(x), mp.sign(x), 0), (inf, 0.0, 0.0, inf)),
     "sign": Function(m.sign, lambda x: (mp.sign(x), 0, 0), (-1, -0.0, 0.0, 1)),
@@ -62,6 +62,15 @@ FUNCTIONS = {
     "pow_high": Function(lambda x: x**67, power(67), (-inf, None, 0.0, inf)),
     "exp2": Function(lambda x: 2**x, lambda x: (2**x, 2**x * LN2, 2**x * LN2**2), (0.0, 1, 1, inf), -1e4, 1e4),
     "exp": Function(m.exp, lambda x: (mp.exp(x),) * 3, (0.0, 1, 1, inf), -1e4, 1e4),
+    "exp_with_a_rate": Function(lambda x: m.exp(-RATE * x),
+                                lambda x: [(-RATE) ** k * mp.exp(-RATE * x) for k in range(3)],
+                                (inf, 1, 1, 0.0), -100, 1e4),
+    "sigmoid_with_a_rate": Function(lambda x: m.sigmoid(3 * x),
+                                    lambda x: (logistic(3 * x), 3 * bell(3 * x), -9 * bell(3 * x) * mp.tanh(1.5 * x)),
+                                    (0.0, 0.5, 0.5, 1), -1e4, 1e4),
+    "sin_with_a_rate": Function(lambda x: m.sin(3 * x),
+                                lambda x: (mp.sin(3 * x), 3 * mp.cos(3 * x), -9 * mp.sin(3 * x)),
+                                (None, None, 0.0, None), -(2**20), 2**20),
     "expm1": Function(m.expm1, lambda x: (mp.expm1(x), mp.exp(x), mp.exp(x)), (-1, None, 0.0, inf), -1e4, 1e4),
     "expm1_minus_x": Function(m.expm1_minus_x, finely(lambda x: (mp.expm1(x) - x, mp.expm1(x), mp.exp(x))),
                               (inf, 0.0, 0.0, inf), -1e4, 1e4),
@@ -150,3 +159,21 @@ def test_a_power_that_is_a_parameter(dtype):
         np.testing.assert_allclose(f.derivative(x, n), slope, rtol=6 * np.finfo(dtype).eps)
     along_n = f.derivative(np.array([0, 2], dtype), 2.0, wrt="n")
     np.testing.assert_allclose(along_n, [0, 4 * np.log(2)], rtol=6 * np.finfo(dtype).eps)
+
+
+def test_a_cheaper_form_serves_narrow_results_only():
+    """The two forms differ here, against the rule, so that the test can tell them apart."""
+    f = nonlin.activation(lambda x: m.when_narrow(2 * x, 3 * x))
+    assert [float(f(np.ones(1, dtype))[0]) for dtype in DTYPES] == [3, 3, 2, 2]
+    assert f(np.ones(1, np.float32), precision="high") == 3
+    assert all(f.derivative(np.ones(1, dtype)) == 2 for dtype in DTYPES)
+    with pytest.raises(TypeError, match="only on the arguments that value does"):
+        nonlin.activation(lambda x, a: m.when_narrow(x, a))(1.0, 2.0)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+def test_a_narrow_formula_may_cancel_tanh_or_erf_against_1(dtype):
+    x = np.linspace(-2.75, -1, 64).astype(dtype)
+    for formula, exact in ((lambda x: 1 + m.tanh(x), mp.tanh), (lambda x: 1 + m.erf(x), mp.erf)):
+        true = np.array([1 + exact(float(each)) for each in x])
+        assert ulp_errors(nonlin.activation(formula)(x), true).max() < 2

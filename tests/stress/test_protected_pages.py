@@ -32,7 +32,7 @@ def test_every_length():
         values, weights = np.random.default_rng(0).normal(0, 3, (2, max(LENGTHS))).astype(dtype)
         values[::97] = -200  # sends its tile down the general path
         y, dx = nonlin.silu(values), nonlin.silu.grad(weights, values)
-        for length, at_end, step in itertools.product(LENGTHS, (False, True), (1, -1, 3)):
+        for length, at_end, step in itertools.product(LENGTHS, (False, True), (1, -1, 2, 3)):
             x, g, out = (each.array((length,), dtype, (step * dtype.itemsize,), at_end=at_end) for each in fences)
             x[:], g[:] = values[:length], weights[:length]
             where = dtype, length, at_end, step

@@ -15,8 +15,11 @@ def snake(x: Expr, alpha: Expr, beta: Expr | None = None) -> Expr:
     u = m.wide(m.scale(alpha, x))
     if beta is not None:
         return x + m.sin_squared(u) / beta
-    v = m.scale(alpha, x)
-    series = x * (1 + v * (1 - v * v * (1 / 3)))  # exact to float64 for small u, where dividing by alpha is not
-    wave = m.surrogate(m.fma(m.sin_squared(u), 1 / alpha, x), x + m.sin_squared(u) / alpha)
-    y = m.where(m.abs(v) < 2**-14, series, wave)
-    return m.with_derivative(y, {x: 1 + m.sin(2 * u)})
+    # For a small v or alpha, dividing by alpha loses what a series keeps. Only higher derivatives need its later terms.
+    v, wave, sine = m.scale(alpha, x), m.sin_squared(u), m.sin(2 * u)
+    negligible = m.abs(1 / alpha) == m.inf
+    inverse = m.where(negligible, 0, 1 / alpha)
+    small = m.abs(v) < m.where(negligible, m.inf, 2**-30)
+    along_alpha = m.where(small, x * x, m.fma(x, sine, -(wave * inverse)) * inverse)
+    twin = m.where(m.abs(v) < 2**-14, x * x * (1 - v * v), (x * sine - wave / alpha) / alpha)
+    return m.with_derivative(m.fma(wave, inverse, x), {x: 1 + sine, alpha: m.surrogate(along_alpha, twin)})

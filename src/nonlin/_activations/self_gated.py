@@ -5,6 +5,7 @@ from nonlin._definition import activation
 from nonlin.math import Expr, Real
 
 _SQRT_8_OVER_PI = m.constant("1.5957691216057307117597842397375274739034")
+_CUBIC = m.constant("0.044715")
 
 
 @activation
@@ -34,8 +35,9 @@ def gelu(x: Expr, approximate: str = "none") -> Expr:
     m.require(approximate in ("none", "tanh"), f"approximate must be 'none' or 'tanh', got {approximate!r}")
     if approximate == "none":
         return m.normal_cdf(x, times=x)
-    cubic = x * (_SQRT_8_OVER_PI + _SQRT_8_OVER_PI * m.constant("0.044715") * (x * x))
-    return m.sigmoid(m.wide(cubic), times=x)
+    cubic = m.wide(_SQRT_8_OVER_PI * _CUBIC * (x * (1 / _CUBIC + x * x)))
+    slope = m.fma(3 * _SQRT_8_OVER_PI * _CUBIC, x * x, _SQRT_8_OVER_PI)
+    return m.sigmoid(m.with_derivative(cubic, {x: slope}), times=x)
 
 
 @activation
@@ -54,11 +56,13 @@ def mish(x: Expr, inplace: bool = False) -> Expr:
     Misra, "Mish: A Self Regularized Non-Monotonic Activation Function", 2019.
     """
     # With e = eˣ and d = e² + 2e + 2, the gate is 1 − 2/d, or below 0, where that cancels, e·(1 − (e² + e)/d).
-    t = m.minimum(x, 21.5)  # here the gate and the slope round to 1, and e⁴ is still a float32
+    t = m.where(x > 21.5, 21.5, x)  # here the gate and the slope round to 1, and e⁴ is still a float32
     e = m.exp(t)
-    value = m.where(x < 0, m.exp(t, times=x), x) * (1 - m.where(x < 0, m.fma(e, e, e), 2) / m.fma(e, e + 2, 2))
+    d = m.fma(e, e + 2, 2)
+    value = m.where(x < 0, m.exp(t, times=x), x) * (1 - m.where(x < 0, m.fma(e, e, e), 2) / d)
+    value = m.when_narrow(value, m.exp(t, times=x * ((e + 2) / d)))
     numerator = m.fma(e, m.fma(e, e + 4, m.fma(4, t, 6)), m.fma(4, t, 4))
-    slope = m.exp(t, times=numerator) / m.fma(e, m.fma(e, m.fma(e, e + 4, 8), 8), 4)
+    slope = m.exp(t, times=numerator) / m.when_narrow(m.fma(e, m.fma(e, m.fma(e, e + 4, 8), 8), 4), d * d)
     return m.with_derivative(value, {x: m.with_derivative(slope, {x: _mish_curvature(x)})})
 
 

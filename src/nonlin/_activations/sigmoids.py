@@ -35,5 +35,6 @@ def softsign(x: Expr) -> Expr:
     Bergstra et al., "Quadratic Polynomials Learn Better Image Features", 2009.
     """
     finite, divisor = m.clip(x, -1e30, 1e30), 1 + m.abs(x)
-    y = m.with_derivative(finite / (1 + m.abs(finite)), {x: 1 / divisor / divisor})
+    slope = m.surrogate(1 / (divisor * divisor), 1 / divisor / divisor)  # differentiating the square could overflow
+    y = m.with_derivative(finite / (1 + m.abs(finite)), {x: slope})
     return m.from_output(y, {x: (1 - m.abs(y)) ** 2})

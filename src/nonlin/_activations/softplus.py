@@ -41,7 +41,10 @@ def scaled_softplus(x: Expr, alpha: Expr, clip: Real | None = None) -> Expr:
     """
     m.require(alpha > 0, "alpha must be positive")
     z = x / alpha
-    y = m.with_derivative(_ramp(x, z, alpha), {x: m.sigmoid(z), alpha: _entropy(z)})
+    slope, tail = m.sigmoid(z), m.sigmoid(-m.abs(z))
+    if clip is not None:  # the gradient then needs the value too, and this form shares its exponential
+        slope = m.surrogate(m.where(z < 0, tail, 1 - tail), slope)
+    y = m.with_derivative(_ramp(x, z, alpha), {x: slope, alpha: _entropy(z)})
     if clip is None:
         return m.from_output(y, dict(zip((x, alpha), _slopes_from_output(y / alpha), strict=True)))
     y = m.minimum(y, clip)

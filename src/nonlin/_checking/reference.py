@@ -112,6 +112,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "log":             _log,
     "log1p":           _log1p,
     "tanh":            _tanh,
+    "half_tanh":       lambda mp, u: _tanh(mp, u / 2),
     "tanhshrink":      lambda mp, x: _series(mp, x, 3, 3, lambda x: x - _tanh(mp, x)),
     "expm1_excess":    lambda mp, x: _series(mp, x, 2, 2, lambda x: _exp(mp, x) - 1 - x) if x < mp.inf else x,
     "erf":             _erf,

@@ -89,12 +89,7 @@ def _gate(y: Expr, a: Expr, u: Expr, da: Expr, du: Expr) -> Expr:
 
 def _tanh_squared(x: Expr, shrunk: Expr) -> Expr:
     """Squaring tanh would double its error. Near 0, x − (x − tanh x) has almost none."""
-    return p.surrogate(select(abs(x) < 1, (x - shrunk) ** 2, 1 - p.bell(4, 2 * x)), apply("tanh", x) ** 2)
-
-
-def _half_tanh(u: Expr) -> Expr:
-    doubled = u.op == "mul" and u.args[0].op == "const" and u.args[0].attr == 2
-    return apply("tanh", u.args[1] if doubled else u / 2)
+    return p.surrogate(select(abs(x) < 1, (x - shrunk) ** 2, 1 - p.bell(4, 2 * abs(x))), apply("tanh", x) ** 2)
 
 
 _ERF_SLOPE = 2 / p.SQRT_PI
@@ -122,6 +117,7 @@ _RULES: dict[str, Callable[..., Expr]] = {
     "log":          lambda y, x, dx: _over(dx, x),
     "log1p":        lambda y, x, dx: _over(dx, 1 + x),
     "tanh":         lambda y, x, dx: _scaled(p.bell, product(4, dx), 2 * x),
+    "half_tanh":    lambda y, u, du: _scaled(p.bell, product(2, du), u),
     "tanhshrink":   lambda y, x, dx: product(_tanh_squared(x, y), dx),
     "expm1_excess": lambda y, x, dx: _scaled(p.expm1, dx, x),
     "erf":          lambda y, x, dx: _scaled(p.exp, product(_ERF_SLOPE, dx), -apply("wide", x * x)),
@@ -133,7 +129,7 @@ _RULES: dict[str, Callable[..., Expr]] = {
     "exp":          lambda y, a, u, da, du: _scaled(p.exp, total(da, product(a, du)), u),
     "expm1":        lambda y, a, u, da, du: total(_scaled(p.expm1, da, u), _scaled(p.exp, product(a, du), u)),
     "gate":         _gate,
-    "bell":         lambda y, a, u, da, du: _scaled(p.bell, total(da, product(product(a, du), -_half_tanh(u))), u),
+    "bell":         lambda y, a, u, da, du: _scaled(p.bell, total(da, product(product(a, du), -p.half_tanh(u))), u),
     "gaussian":     lambda y, a, u, da, du: _scaled(p.gaussian, total(da, product(product(a, du), -u)), u),
     "normal_cdf":   lambda y, a, u, da, du: total(_scaled(p.normal_cdf, da, u),
                                                   _scaled(p.gaussian, product(product(_NORMAL_PEAK, du), a), u)),
@@ -148,7 +144,7 @@ def _differentiated_arguments(expr: Expr) -> Sequence[Expr]:
             return expr.args[1:]
         case "declared":
             return (expr.args[0], *expr.args[1::2])
-        case "from_output":
+        case "from_output" | "when_narrow":
             return expr.args[:1]
     return () if expr.op in INPUTS or expr.op == "stop" else expr.args
 
@@ -164,7 +160,7 @@ def derivative(root: Expr, wrt: Expr) -> Expr:
         match expr.op:
             case "select":
                 return select(expr.args[0], *tangents)
-            case "surrogate" | "from_output":
+            case "surrogate" | "from_output" | "when_narrow":
                 return tangents[0]
             case "declared":
                 return total(tangents[0], *map(product, expr.args[2::2], tangents[1:]))
@@ -189,7 +185,7 @@ def flattened_by(slope: Expr, parameters: Sequence[Expr]) -> Expr:
             flat[expr] = args[0] | args[1]
         elif expr.op in ("add", "sub"):
             flat[expr] = args[0] & args[1]
-        elif expr.op in p.SCALED or expr.op in ("neg", "div", "stop", "declared", "surrogate"):
+        elif expr.op in p.SCALED or expr.op in ("neg", "div", "stop", "declared", "surrogate", "when_narrow"):
             flat[expr] = args[0]
         elif expr.op == "select":
             flat[expr] = select(expr.args[0], args[1], args[2])

@@ -37,6 +37,11 @@ def bell(a: Real, u: Real) -> Expr:
     return apply("bell", a, u)
 
 
+def half_tanh(u: Real) -> Expr:
+    """tanh(u/2), which is σ(u) − σ(−u)"""
+    return apply("half_tanh", u)
+
+
 def softplus_excess(a: Real, u: Real) -> Expr:
     """a·(softplus(u) − max(u, 0))"""
     return apply("softplus_excess", a, u)

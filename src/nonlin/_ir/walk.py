@@ -6,8 +6,8 @@ from nonlin._ir.expr import Expr, apply, node, select
 
 Children = Callable[[Expr], Sequence[Expr]]
 
-# These evaluate to their first argument. The others only say how to differentiate it.
-ANNOTATIONS = frozenset({"stop", "declared", "surrogate", "from_output"})
+# These evaluate to their first argument. The others only say how to differentiate it, or how to compute it for less.
+ANNOTATIONS = frozenset({"stop", "declared", "surrogate", "from_output", "when_narrow"})
 # A `half` is a leaf to everything but the code that finds the packed array behind it.
 INPUTS = frozenset({"var", "flag", "half"})
 
@@ -66,13 +66,16 @@ def substitute(roots: Sequence[Expr], replacements: Mapping[Expr, Expr]) -> list
     )
 
 
-def values_only(roots: Sequence[Expr]) -> list[Expr]:
-    """The same values without what was declared about their derivatives."""
+def values_only(roots: Sequence[Expr], *, narrow: bool = False) -> list[Expr]:
+    """The same values without what was declared about them. `narrow` takes their cheaper forms."""
+
+    def children(expr: Expr) -> Sequence[Expr]:
+        return expr.args[1:] if narrow and expr.op == "when_narrow" else evaluated_arguments(expr)
 
     def visit(expr: Expr, args: list[Expr]) -> Expr:
         return args[0] if expr.op in ANNOTATIONS else rebuild(expr, args) if args else expr
 
-    return transform(roots, visit, evaluated_arguments)
+    return transform(roots, visit, children)
 
 
 def inputs_of(roots: Iterable[Expr]) -> list[Expr]:

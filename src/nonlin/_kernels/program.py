@@ -1,10 +1,14 @@
 """An op lowered for particular dtypes: what a compiled backend emits inside its loop."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from functools import reduce
+from operator import or_
 from typing import NamedTuple
 
-from nonlin._ir.expr import FALSE, ONE, Expr, node
-from nonlin._ir.walk import evaluated_arguments, topological, transform, values_only
+from nonlin._ir.expr import FALSE, ONE, ZERO, Expr, node
+from nonlin._ir.walk import evaluated_arguments, rebuild, topological, transform, values_only
 from nonlin._kernels import dtypes
 from nonlin._kernels.dtypes import DType
 from nonlin._kernels.op import Op, derived, parts
@@ -25,8 +29,33 @@ class Program(NamedTuple):
     @property
     def rare_conditions(self) -> list[Expr]:
         """`rare` holds if any of these does."""
-        terms = topological([self.rare], lambda expr: expr.args if expr.op == "or" else ())
-        return [term for term in terms if term.op != "or" and term is not FALSE]
+        return _terms(self.rare)
+
+    def with_rare_zeros(self, inputs: Collection[Expr]) -> Program:
+        """Also count it as rare that one of these is 0, as a slope is when it makes a piece flat."""
+        tests = (expr for expr in topological(self.usual) if expr.op == "eq")
+        zeros = dict.fromkeys(test for test in tests if test.args[0] in inputs and test.args[1] is ZERO)
+
+        def visit(expr: Expr, args: list[Expr]) -> Expr:
+            if expr.op in ("select", "and", "or", "not"):
+                return rebuild(expr, args)
+            return FALSE if expr in zeros else node(expr.op, tuple(args), expr.attr) if args else expr
+
+        usual = tuple(transform(self.usual, visit, evaluated_arguments))
+        return self._replace(usual=usual, rare=reduce(or_, zeros, self.rare))
+
+
+def _terms(condition: Expr) -> list[Expr]:
+    terms = topological([condition], lambda expr: expr.args if expr.op == "or" else ())
+    return [term for term in terms if term.op != "or" and term is not FALSE]
+
+
+def _shortened(rare: Expr) -> Expr:
+    """Of several constant upper limits on one quantity, only the lowest has to be tested."""
+    terms = _terms(rare)
+    limits = [term for term in terms if term.op == "lt" and term.args[0].op == "const"]
+    implied = {a for a in limits for b in limits if a.args[1] is b.args[1] and a.args[0].attr > b.args[0].attr}
+    return reduce(or_, [term for term in terms if term not in implied], FALSE)
 
 
 def _precision(compute: DType, result: DType, output: DType) -> precision.Precision:
@@ -70,4 +99,4 @@ def program_for(op: Op, result: DType, outputs: tuple[DType, ...]) -> Program:
         rare |= condition
     *usual, rare = _without_shortcuts([*lowered, rare], 2)
     inputs = tuple(piece for position in sorted(op.used) for piece in op.pieces(position))
-    return Program(compute, result, inputs, tuple(_without_shortcuts(lowered, 1)), tuple(usual), rare)
+    return Program(compute, result, inputs, tuple(_without_shortcuts(lowered, 1)), tuple(usual), _shortened(rare))

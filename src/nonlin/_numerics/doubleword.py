@@ -13,25 +13,35 @@ from nonlin._numerics.precision import Precision
 
 
 class Pair(NamedTuple):
-    """Where `hi` is not finite, `lo` means nothing."""
+    """Where `hi` is not finite, `lo` means nothing.
+
+    The argument of an exponential or a sine stands for rate·(hi + lo). Its reduction takes that positive constant into
+    its own, at no cost and with no rounding. Pairs that are added or multiplied have none.
+    """
 
     hi: Expr
     lo: Expr = ZERO
+    rate: Fraction = Fraction(1)
 
     @staticmethod
     def of_constant(value: Number, precision: Precision) -> Pair:
         if not math.isfinite(precision.round(value)):
             return Pair(const(precision.round(value)))
-        return Pair(*map(const, precision.split(value, 2)))
+        hi, lo = precision.split(value, 2)
+        return Pair(const(hi), const(lo))
 
     def negated(self) -> Pair:
-        return Pair(-self.hi, ZERO if self.lo is ZERO else -self.lo)
+        return Pair(-self.hi, ZERO if self.lo is ZERO else -self.lo, self.rate)
 
     def minus_magnitude(self, precision: Precision) -> Pair:
         """−|self|, the same nodes for a pair and its negation."""
         if self.hi.op == "neg":
             return self.negated().minus_magnitude(precision)
-        return Pair(-abs(self.hi), ZERO if self.lo is ZERO else -flip_sign(self.lo, self.hi, precision))
+        return Pair(-abs(self.hi), ZERO if self.lo is ZERO else -flip_sign(self.lo, self.hi, precision), self.rate)
+
+    def beyond(self, limit: float, precision: Precision) -> Expr:
+        """Whether the magnitude exceeds `limit`."""
+        return abs(self.hi) > precision.round(Fraction(limit) / self.rate)
 
     def plus(self, other: Pair) -> Pair:
         hi = self.hi + other.hi
@@ -61,9 +71,6 @@ class Pair(NamedTuple):
         for a, b in ((self.hi, other.lo), (other.hi, self.lo)):
             lo = lo if b is ZERO else fma(a, b, lo)
         return lo
-
-    def doubled(self) -> Pair:
-        return Pair(2 * self.hi, 2 * self.lo)
 
     def rounded(self) -> Expr:
         return self.hi if self.lo is ZERO else select(abs(self.lo) < math.inf, self.hi + self.lo, self.hi)

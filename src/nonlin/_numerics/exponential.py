@@ -4,6 +4,7 @@ eᵘ = 2ⁿ·eʳ, with n = round(u/ln 2) and eʳ from a polynomial. In the far t
 into two powers of two, and the second goes to the factor that multiplies the exponential.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -23,10 +24,20 @@ class Exponential:
     """
 
     shifted: Expr  # n, as `nearest_multiple` leaves it
-    q: Expr  # eʳ − 1, or eʳ itself where the precision has bits to spare, which saves an operation
+    reduced: Expr  # r/rate
+    rate: Fraction
     far: Expr
     decaying: bool  # u ≤ 0 is known
     precision: Precision
+
+    @property
+    def _q(self) -> Expr:
+        """eʳ − 1, or eʳ itself where the precision has bits to spare, which saves an operation."""
+        if self.precision.has_spare_bits:
+            return horner(
+                self.reduced, _folded((1, *coefficients.EXP[self.precision.name]), 0, self.rate, self.precision)
+            )
+        return expm1_series(self.reduced, self.precision, self.rate)
 
     @property
     def _first(self) -> Expr:
@@ -52,11 +63,16 @@ class Exponential:
 
     @property
     def head(self) -> Expr:
-        return self.q * self.power if self.precision.has_spare_bits else fma(self.q, self.power, self.power)
+        return self._q * self.power if self.precision.has_spare_bits else fma(self._q, self.power, self.power)
 
     @property
     def head_plus_one(self) -> Expr:
-        return fma(self.q, self.power, 1 if self.precision.has_spare_bits else self.power + 1)
+        return fma(self._q, self.power, 1 if self.precision.has_spare_bits else self.power + 1)
+
+    @property
+    def head_minus_one(self) -> Expr:
+        """2ⁿ·expm1(r) + (2ⁿ − 1), where the second term is exact for as long as the 1 matters."""
+        return fma(self.power, expm1_series(self.reduced, self.precision, self.rate), self.power - 1)
 
     def absorb(self, factor: Expr, rest: Expr | None = None) -> Expr:
         """factor·rest, in which a vanished exponential wins over an infinite factor."""
@@ -87,34 +103,29 @@ def nearest_multiple(u: Expr, step: Fraction, precision: Precision) -> tuple[Exp
     return shifted, shifted - _shifter(precision)
 
 
-def series(r: Expr, precision: Precision, rate: float = 1) -> Expr:
-    """`Exponential.q` at rate·r, where `rate` is a power of two and is folded into the coefficients."""
-    if precision.has_spare_bits:
-        return horner(r, [c * rate**k for k, c in enumerate((1, *coefficients.EXP[precision.name]))])
-    return expm1_series(r, precision, rate)
+def _folded(series: Sequence[float], lowest: int, rate: Fraction, precision: Precision) -> list[float]:
+    return [precision.round(Fraction(c) * rate**k) for k, c in enumerate(series, lowest)]
 
 
-def expm1_series(r: Expr, precision: Precision, rate: float = 1) -> Expr:
-    return fma(r * r, horner(r, [c * rate**k for k, c in enumerate(coefficients.EXPM1[precision.name], 2)]), rate * r)
-
-
-def _reduced(u: Pair, precision: Precision) -> tuple[Exponential, Expr]:
-    """eᵘ, and r."""
-    decaying = u.hi.op == "neg" and u.hi.args[0].op == "abs"
-    far, limit = abs(u.hi) > near_limit(precision), far_limit(precision)
-    hi = shortcut(far, at_least(u.hi if decaying else at_most(u.hi, limit), -limit), u.hi)
-    shifted, n = nearest_multiple(hi, LN2, precision)
-    ln2_hi, ln2_lo = precision.split(LN2, 2)
-    r = fma(n, -ln2_hi, hi)  # exact
-    if u.lo is not ZERO:
-        r = r + fma(n, -ln2_lo, shortcut(far, select(abs(u.hi) > limit, 0, u.lo), u.lo))
-    elif not precision.has_spare_bits:
-        r = fma(n, -ln2_lo, r)
-    return Exponential(shifted, series(r, precision), far, decaying, precision), r
+def expm1_series(r: Expr, precision: Precision, rate: Fraction) -> Expr:
+    """expm1(rate·r). Adding r last rounds better, but with a rate it would take one more product."""
+    if rate == 1:
+        return fma(r * r, horner(r, coefficients.EXPM1[precision.name]), r)
+    return horner(r, _folded((1, *coefficients.EXPM1[precision.name]), 1, rate, precision)) * r
 
 
 def exponential(u: Pair, precision: Precision) -> Exponential:
-    return _reduced(u, precision)[0]
+    decaying = u.hi.op == "neg" and u.hi.args[0].op == "abs"
+    far, limit = u.beyond(near_limit(precision), precision), precision.round(Fraction(far_limit(precision)) / u.rate)
+    hi = shortcut(far, at_least(u.hi if decaying else at_most(u.hi, limit), -limit), u.hi)
+    shifted, n = nearest_multiple(hi, LN2 / u.rate, precision)
+    step_hi, step_lo = precision.split(LN2 / u.rate, 2)
+    r = fma(n, -step_hi, hi)  # exact
+    if u.lo is not ZERO:
+        r = r + fma(n, -step_lo, shortcut(far, select(abs(u.hi) > limit, 0, u.lo), u.lo))
+    elif not precision.has_spare_bits:
+        r = fma(n, -step_lo, r)
+    return Exponential(shifted, r, u.rate, far, decaying, precision)
 
 
 def exp(a: Expr, u: Pair, precision: Precision) -> Expr:
@@ -123,10 +134,18 @@ def exp(a: Expr, u: Pair, precision: Precision) -> Expr:
 
 
 def expm1(a: Expr, u: Pair, precision: Precision) -> Expr:
-    """2ⁿ·expm1(r) + (2ⁿ − 1), where the second term is exact for as long as the 1 matters."""
-    e, r = _reduced(u, precision)
-    q = expm1_series(r, precision)
-    return (a if e.decaying else e.absorb(a, at_least(e.rest, 1))) * fma(e.power, q, e.power - 1)
+    e = exponential(u, precision)
+    return (a if e.decaying else e.absorb(a, at_least(e.rest, 1))) * e.head_minus_one
+
+
+def saturation(a: Expr, rate: Fraction, precision: Precision) -> Expr:
+    """1 − exp(−rate·a), for 0 ≤ rate·a ≤ 64.
+
+    The exponential vanishes beside 1 long before it underflows, so it needs no far path, and one word of ln 2 will do.
+    """
+    shifted, n = nearest_multiple(a, -LN2 / rate, precision)
+    power = shift_left(shifted, precision.fraction_bits)
+    return fma(-power, expm1_series(fma(n, -precision.round(LN2 / rate), -a), precision, rate), 1 - power)
 
 
 def expm1_excess(x: Expr, precision: Precision) -> Expr:

@@ -1,12 +1,16 @@
 """The sigmoid and its relatives."""
 
+from fractions import Fraction
+
 from nonlin._ir.expr import Expr, const, select
-from nonlin._ir.primitives import LN2, fma
+from nonlin._ir.primitives import fma
 from nonlin._numerics import coefficients
 from nonlin._numerics.doubleword import Pair
-from nonlin._numerics.exponential import Exponential, expm1_series, exponential, nearest_multiple
-from nonlin._numerics.machine import at_most, flip_sign, horner, shift_left
+from nonlin._numerics.exponential import Exponential, exponential, near_limit, saturation
+from nonlin._numerics.machine import at_least, at_most, flip_sign, horner, shortcut
 from nonlin._numerics.precision import Precision
+
+TANH_REACH = {"bfloat16": 3.625, "float16": 4.625}  # from here on tanh rounds to 1
 
 
 def _decay(u: Pair, precision: Precision) -> Exponential:
@@ -24,9 +28,23 @@ def gate(a: Expr, u: Pair, precision: Precision) -> Expr:
 
 
 def bell(a: Expr, u: Pair, precision: Precision) -> Expr:
-    """a·e/(1 + e)². Expanding the square keeps it from doubling the rounding of 1 + e."""
-    e = _decay(u, precision)
-    return e.absorb(a) * (e.head / fma(e.head, e.head + 2, 1))
+    """a·e/(1 + e)², with the e of `gate`. Expanding the square keeps it from doubling the rounding of 1 + e. Where
+    that would overflow, the whole is σ(v)."""
+    v = u.negated() if u.hi.op == "neg" else u
+    e = exponential(v.negated(), precision)
+    near = e.absorb(a) * (e.head / fma(e.head, e.head + 2, 1))
+    if e.decaying:
+        return near
+    far = v.beyond(near_limit(precision) / 2, precision)
+    return shortcut(far, select(far & (v.hi < 0), gate(a, v, precision), near), near)
+
+
+def half_tanh(u: Pair, precision: Precision) -> Expr:
+    """tanh(u/2) = (1 − e)/(1 + e), with the e of `bell`, whose derivative needs both."""
+    if u.hi.op == "neg":
+        return -half_tanh(u.negated(), precision)
+    e = exponential(u.negated(), precision)
+    return -e.head_minus_one / e.head_plus_one
 
 
 def softplus_excess(a: Expr, u: Pair, precision: Precision) -> Expr:
@@ -36,20 +54,22 @@ def softplus_excess(a: Expr, u: Pair, precision: Precision) -> Expr:
 
 
 def tanh(x: Expr, precision: Precision) -> Expr:
-    """t/(2 − t) with t = −expm1(−2|x|), which does not cancel near 0.
-
-    The exponential vanishes beside 1 long before it underflows, so it needs no far path, and one word of ln 2 will do.
-    """
-    u = at_most(abs(2 * x), 64)
-    shifted, n = nearest_multiple(u, -LN2, precision)
-    power = shift_left(shifted, precision.fraction_bits)
-    t = fma(-power, expm1_series(fma(n, -precision.round(LN2), -u), precision), 1 - power)
+    """t/(2 − t) with t = 1 − exp(−2|x|), which does not cancel near 0."""
+    t = saturation(at_most(abs(x), 32), Fraction(2), precision)
     return flip_sign(t / (2 - t), x, precision)
+
+
+def rounded_tanh(x: Expr, precision: Precision) -> Expr:
+    """For a 16-bit result only: 1 − tanh(x) has no correct digits left near where it would round to 1."""
+    name = precision.name
+    limited = at_least(at_most(x, TANH_REACH[name]), -TANH_REACH[name])
+    z = limited * limited
+    return limited * horner(z, coefficients.TANH[name]) / horner(z, coefficients.TANH_DIVISOR[name])
 
 
 def tanhshrink(x: Expr, precision: Precision) -> Expr:
     """x − tanh(x). From 1 up it is (x − 1) + 2σ(−2x), a sum of positive terms."""
     a, z = abs(x), x * x
     near = a * z * horner(z, coefficients.TANHSHRINK[precision.name])
-    beyond = (a - 1) + gate(const(2), Pair(-abs(2 * x)), precision)
+    beyond = (a - 1) + gate(const(2), Pair(-a, rate=Fraction(2)), precision)
     return flip_sign(select(a < 1, near, beyond), x, precision)

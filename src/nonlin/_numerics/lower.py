@@ -1,10 +1,11 @@
 """Rewrite an expression into operations that IEEE 754 defines exactly.
 
 How a node is lowered depends on that node and the precision alone, never on what else the kernel computes, so a
-quantity has the same bits in every kernel that contains it.
+quantity has the same bits in every kernel that contains it. Only tanh is cheaper as an output than inside a formula.
 """
 
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 
 from nonlin._ir.expr import ONE, Expr, apply, const, select
 from nonlin._ir.primitives import SCALED, fma
@@ -45,6 +46,7 @@ _ROUTINES: dict[str, Callable[..., Expr]] = {
     "bell": logistic.bell,
     "softplus_excess": logistic.softplus_excess,
     "tanh": logistic.tanh,
+    "half_tanh": logistic.half_tanh,
     "tanhshrink": logistic.tanhshrink,
     "gaussian": normal.gaussian,
     "normal_cdf": normal.normal_cdf,
@@ -58,15 +60,14 @@ _ROUTINES: dict[str, Callable[..., Expr]] = {
     "sin_squared": trigonometric.sin_squared,
     "atan": trigonometric.atan,
 }
-_TAKE_A_PAIR = SCALED | {"sin", "cos", "sin_squared"}
+_TAKE_A_PAIR = SCALED - {"gaussian", "normal_cdf"} | {"half_tanh", "sin", "cos", "sin_squared"}
+_RATES = 2.0**-4, 2.0**4  # their powers have to be ordinary coefficients
 _WIDENED = frozenset({"add", "sub", "mul", "times", "neg", "wide"})
 
 
-def _is_constant_plus_smaller_square(a: Expr, b: Expr) -> bool:
-    """Whether a + b is c + k·(x·x) with 0 < k ≤ c: no cancellation, and b < 2⁸·c wherever x·(a + b) is an exponent."""
-    if a.op != "const" or b.op != "mul" or b.args[0].op != "const" or b.args[1].op != "mul":
-        return False
-    return bool(0 < b.args[0].attr <= a.attr < 2**20 and b.args[1].args[0] is b.args[1].args[1])
+def _is_larger_constant_plus_square(a: Expr, b: Expr) -> bool:
+    """Whether a + b is c + x·x with c ≥ 1: no cancellation, and x·x < 2⁸·c wherever x·(a + b) is an exponent."""
+    return bool(a.op == "const" and 1 <= a.attr < 2**20 and b.op == "mul" and b.args[0] is b.args[1])
 
 
 def _root_of_minus_square(u: Expr) -> Expr | None:
@@ -93,10 +94,15 @@ class _Lowering:
         if expr.op == "const":
             return const(self.precision.round(expr.attr))
         if expr.op == "wide":
-            return self.widened(expr).rounded()
+            return self.widened(expr.args[0]).rounded()
         if expr.op == "add":
             return self.sum(*expr.args)
         return rebuild(expr, [self.lowered[arg] for arg in expr.args]) if args else expr
+
+    def output(self, root: Expr) -> Expr:
+        if root.op == "tanh" and self.precision.name in logistic.TANH_REACH:
+            return logistic.rounded_tanh(self.lowered[root.args[0]], self.precision)
+        return self.lowered[root]
 
     def sum(self, a: Expr, b: Expr) -> Expr:
         """A scaled primitive ends in a product, which is not rounded before it is added to. Nothing else is fused."""
@@ -106,18 +112,23 @@ class _Lowering:
         return self.lowered[a] + self.lowered[b]
 
     def argument(self, u: Expr) -> Pair:
-        """The pair behind a `wide` node, seen through the negations and doublings that derivative rules add."""
-        if u.op == "neg":
-            return self.argument(u.args[0]).negated()
-        if u.op == "mul" and u.args[0] is const(2) and u.args[1].op == "wide":
-            return self.argument(u.args[1]).doubled()
-        if u.op != "wide":
-            return Pair(self.lowered[u])
-        return self.widened(u)
+        """Negations and constant factors are taken off, inside and outside `wide`."""
+        rate, wide = Fraction(1), False
+        while True:
+            factor = u.args[0].attr if u.op == "mul" and u.args[0].op == "const" else -1 if u.op == "neg" else None
+            if factor is not None and _RATES[0] <= abs(factor * rate) <= _RATES[1]:
+                rate *= Fraction(factor)
+            elif u.op == "wide":
+                wide = True
+            else:
+                break
+            u = u.args[-1]
+        pair = (self.widened(u) if wide else Pair(self.lowered[u]))._replace(rate=abs(rate))
+        return pair if rate > 0 else pair.negated()
 
     def widened(self, root: Expr) -> Pair:
         if self.precision.has_spare_bits:
-            return Pair(self.lowered[root.args[0]])
+            return Pair(self.lowered[root])
         pairs: dict[Expr, Pair] = {}
         for expr in topological([root], lambda expr: expr.args if expr.op in _WIDENED else ()):
             pairs[expr] = self.pair(expr, pairs)
@@ -126,9 +137,9 @@ class _Lowering:
     def pair(self, expr: Expr, pairs: dict[Expr, Pair]) -> Pair:
         args = [pairs[arg] for arg in expr.args if expr.op in _WIDENED]
         match expr.op:
-            case "add" if _is_constant_plus_smaller_square(*expr.args):
-                weight, square = (pairs[arg] for arg in expr.args[1].args)
-                return weight.times_plus(square, expr.args[0].attr, self.precision)
+            case "add" if _is_larger_constant_plus_square(*expr.args):
+                root = pairs[expr.args[1].args[0]]
+                return root.times_plus(root, expr.args[0].attr, self.precision)
             case "const":
                 return Pair.of_constant(expr.attr, self.precision)
             case "wide":
@@ -146,8 +157,8 @@ class _Lowering:
 
 
 def lower(roots: Sequence[Expr], precision: Precision) -> list[Expr]:
-    roots = values_only(roots)
+    roots = values_only(roots, narrow=precision.has_spare_bits)
     lowering = _Lowering(precision)
     for expr in topological(roots, evaluated_arguments):
         lowering.lowered[expr] = lowering.visit(expr)
-    return [lowering.lowered[root] for root in roots]
+    return [*map(lowering.output, roots)]

@@ -9,10 +9,11 @@ from fractions import Fraction
 from nonlin._ir.expr import Expr, real, select
 from nonlin._ir.primitives import LN2, SQRT2, fma
 from nonlin._numerics import coefficients
-from nonlin._numerics.doubleword import Pair
-from nonlin._numerics.exponential import Exponential, far_limit, near_limit, nearest_multiple, series
-from nonlin._numerics.machine import at_most, flip_sign, horner, shortcut, signbit
+from nonlin._numerics.exponential import Exponential, far_limit, near_limit, nearest_multiple, saturation
+from nonlin._numerics.machine import at_least, at_most, flip_sign, horner, shortcut, signbit
 from nonlin._numerics.precision import Precision
+
+ERF_REACH = {"float32": 4, "float64": 6}  # from here on erf rounds to 1
 
 
 def _gaussian(x: Expr, rate: float, precision: Precision) -> tuple[Exponential, Expr]:
@@ -29,7 +30,7 @@ def _gaussian(x: Expr, rate: float, precision: Precision) -> tuple[Exponential, 
         quantum = Fraction(1, 2 ** (precision.fraction_bits - 12))
         head = round(step / quantum) * quantum
         r = fma(n, precision.round(head - step), fma(a, a, n * -head))
-    return Exponential(shifted, series(r, precision, -rate), far, True, precision), a
+    return Exponential(shifted, r, -Fraction(rate), far, True, precision), a
 
 
 def _tail_ratio(a: Expr, precision: Precision) -> Expr:
@@ -38,35 +39,33 @@ def _tail_ratio(a: Expr, precision: Precision) -> Expr:
     return horner(a, coefficients.NORMAL_TAIL[name]) / horner(a, coefficients.NORMAL_TAIL_DIVISOR[name])
 
 
-def gaussian(a: Expr, u: Pair, precision: Precision) -> Expr:
-    e, _ = _gaussian(u.rounded(), 0.5, precision)
+def gaussian(a: Expr, x: Expr, precision: Precision) -> Expr:
+    e, _ = _gaussian(x, 0.5, precision)
     return e.absorb(a) * e.head
 
 
 def exp_of_minus_square(a: Expr, x: Expr, precision: Precision) -> Expr:
-    """a·exp(−x²), the slope of erf and erfc, from the exponential that they compute anyway."""
+    """a·exp(−x²), the slope of erf and erfc, from the exponential that erfc computes anyway."""
     e, _ = _gaussian(x, 1, precision)
     return e.absorb(a) * e.head
 
 
-def normal_cdf(a: Expr, u: Pair, precision: Precision) -> Expr:
-    x = u.rounded()
+def normal_cdf(a: Expr, x: Expr, precision: Precision) -> Expr:
     e, magnitude = _gaussian(x, 0.5, precision)
+    if a is x:  # max(x, 0) − |x|·Φ(−|x|) takes no select
+        return fma(-(e.absorb(magnitude) * _tail_ratio(magnitude, precision)), e.head, at_least(x, 0))
     tail = e.absorb(a) * _tail_ratio(magnitude, precision) * e.head
     return select(signbit(x), tail, a - tail)
 
 
-def _erfc_of_magnitude(x: Expr, precision: Precision) -> Expr:
-    e, a = _gaussian(x, 1, precision)
-    return e.absorb(real(2)) * _tail_ratio(precision.round(SQRT2) * a, precision) * e.head
-
-
 def erfc(x: Expr, precision: Precision) -> Expr:
-    tail = _erfc_of_magnitude(x, precision)
+    e, a = _gaussian(x, 1, precision)
+    tail = e.absorb(real(2)) * _tail_ratio(precision.round(SQRT2) * a, precision) * e.head
     return select(signbit(x), 2 - tail, tail)
 
 
 def erf(x: Expr, precision: Precision) -> Expr:
-    """From 1 up, erfc is below 0.16, so 1 − erfc is more accurate than erfc itself."""
-    near = fma(x, horner(x * x, coefficients.ERF[precision.name]), x)
-    return select(abs(x) < 1, near, flip_sign(1 - _erfc_of_magnitude(x, precision), x, precision))
+    """1 − exp(−|x|·P(|x|)). Formulas often add 1 to it, so a narrow result gets the compute type's polynomial too."""
+    name = f"float{precision.width}"
+    a = at_most(abs(x), ERF_REACH[name])
+    return flip_sign(saturation(a * horner(a, coefficients.ERF[name]), Fraction(1), precision), x, precision)

@@ -19,7 +19,7 @@ def _reduce(u: Pair, step: Fraction, precision: Precision, *, offset: bool = Fal
 
     Where neighbouring floats are too far apart for the reduction, u counts as 0.
     """
-    lost = abs(u.hi) > float((2**22 if precision.width == 32 else 2**45) * step / PI)
+    lost, step = u.beyond(float((2**22 if precision.width == 32 else 2**45) * step / PI), precision), step / u.rate
     hi = shortcut(lost, select(lost, 0, u.hi), u.hi)
     inverse = precision.round(1 / step)
     shifted = fma(hi, inverse, 0.5) + precision.shifter if offset else fma(hi, inverse, precision.shifter)
@@ -29,7 +29,7 @@ def _reduce(u: Pair, step: Fraction, precision: Precision, *, offset: bool = Fal
         r = fma(n, -word, r)
     if u.lo is not ZERO:
         r = r + shortcut(lost, select(lost, 0, u.lo), u.lo)
-    return r, shift_left(shifted, precision.width - 1)
+    return precision.round(u.rate) * r, shift_left(shifted, precision.width - 1)
 
 
 def _odd_series(x: Expr, series: tuple[float, ...]) -> Expr:

@@ -20,6 +20,7 @@ from nonlin._kernels.dtypes import BFLOAT16, FLOAT32, MASK, NUMBER, DType
 from nonlin._kernels.program import Program
 
 ARITY = 5  # a kernel can stand in for a walker, whose last two arguments it ignores
+_BYPASS_ALIGNMENT = 16  # all that NumPy gives
 
 Values = dict[Expr, Value]
 
@@ -29,6 +30,7 @@ class Port(NamedTuple):
 
     dtype: DType
     uniform: bool = False  # one value for the whole run
+    bypass: bool = False  # written past the cache, if its address allows
 
 
 def operations(roots: Sequence[Expr]) -> list[Expr]:
@@ -44,10 +46,13 @@ def _vectors_per_tile(program: Program, target: Target) -> int:
 
 class _Kernel:
     def __init__(self, program: Program, reads: Sequence[Port], writes: Sequence[Port], target: Target) -> None:
-        self.program, self.target = program, target
+        self.target = target
         self.f = f = Module(target).function("kernel", ARITY)
         self.lanes = target.lanes(program.compute.size)
         self.v = Vectors(f, self.lanes, program.compute, program.result)
+        self.short_of_registers = (
+            target.registers <= 16 and self.lanes * program.compute.size * 8 == target.register_bits
+        )
         self.rounds_to_bfloat16 = BFLOAT16 in (program.result, *(port.dtype for port in writes))
         streamed = {port.dtype for port in (*reads, *writes) if not port.uniform}
         self.only_bfloat16 = streamed == {BFLOAT16} and program.compute is FLOAT32
@@ -61,9 +66,19 @@ class _Kernel:
             else:
                 self.streams[leaf] = port.dtype, slots[k]
         self.outputs = [(port.dtype, slots[len(reads) + k]) for k, port in enumerate(writes)]
+        self.bypasses = [
+            self.can_bypass(slots[len(reads) + k]) if port.bypass else None for k, port in enumerate(writes)
+        ]
+        uniform = {leaf for leaf, port in zip(program.inputs, reads, strict=True) if port.uniform}
+        self.program = program = program.with_rare_zeros(uniform)
         for expr in operations([*program.general, *program.usual, program.rare]):
             if all(arg in self.invariants for arg in expr.args):
                 self.invariants[expr] = self.v.operation(expr, [self.invariants[arg] for arg in expr.args])
+
+    def can_bypass(self, base: Word) -> Value:
+        """Such stores must be aligned. In place they gain nothing, since the line has been read anyway."""
+        tests = [(base & _BYPASS_ALIGNMENT - 1).equals(0), *(base.differs(each) for _, each in self.streams.values())]
+        return reduce(partial(self.f.binary, "and"), tests)
 
     def write(self) -> str:
         f, (_, start, stop, *_) = self.f, self.f.args
@@ -79,6 +94,8 @@ class _Kernel:
             with f.loop(lambda: index < end):
                 self.general_vector(index, end - index)
                 index.add(self.lanes)
+        if any(self.bypasses):
+            f.intrinsic("void", "x86.sse.sfence")
         return f.module.text()
 
     def usual_tile(self, index: Word, vectors: int, general: str) -> None:
@@ -96,7 +113,7 @@ class _Kernel:
                 values[leaf] = value
         self.leave_if_rare(tile, general)
         self.evaluate(self.program.usual, tile)
-        for root, (dtype, base) in zip(self.program.usual, self.outputs, strict=True):
+        for root, (dtype, base), bypass in zip(self.program.usual, self.outputs, self.bypasses, strict=True):
             results = [values[root] for values in tile]
             if zipped:
                 stored = zip(map(self.v.zip, results[::2], results[1::2]), positions[::2], strict=True)
@@ -104,8 +121,18 @@ class _Kernel:
                 stored = zip([self.whole_mask(results)], positions[:1], strict=True)
             else:
                 stored = zip([self.to_memory(each, dtype) for each in results], positions, strict=True)
-            for value, at in stored:
-                f.store(value, self.address(dtype, base, at))
+            self.store([(value, self.address(dtype, base, at)) for value, at in stored], bypass)
+
+    def store(self, stores: Sequence[tuple[Value, Word]], bypass: Value | None) -> None:
+        f = self.f
+        with f.block() as done:
+            if bypass is not None:
+                with f.when(bypass):
+                    for value, address in stores:
+                        f.do(f"store {value}, {f.pointer(address)}, align {_BYPASS_ALIGNMENT}, !nontemporal !{{i32 1}}")
+                    f.jump(done)
+            for value, address in stores:
+                f.store(value, address)
 
     def whole_mask(self, conditions: Sequence[Value]) -> Value:
         """A tile's bits as one word. Each vector's are extracted on their own, which takes no shuffle."""
@@ -164,9 +191,13 @@ class _Kernel:
 
     def evaluate(self, roots: Sequence[Expr], tile: Sequence[Values]) -> None:
         for expr in operations(roots):
-            for values in tile:
-                if expr not in values:
-                    values[expr] = self.v.operation(expr, [values[arg] for arg in expr.args])
+            if expr in tile[0]:
+                continue
+            results = [self.v.operation(expr, [values[arg] for arg in expr.args]) for values in tile]
+            if expr.op == "fma" and len(tile) > 1 and self.short_of_registers:
+                results = self.v.in_step(results)
+            for values, result in zip(tile, results, strict=True):
+                values[expr] = result
 
     def from_memory(self, value: Value, dtype: DType) -> Value:
         if dtype is MASK:

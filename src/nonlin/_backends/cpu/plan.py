@@ -48,7 +48,7 @@ class Plan:
             self.slabs = [(plan(*each[:3]), *each[3:]) for each in slabs(op, operands, self.results)]
             return
 
-        main = kernel_step(op, operands[0].dtype, loops, sums)
+        main = kernel_step(op, operands[0].dtype, loops, sums, reused=len(out) == len(self.results))
         self._steps, accumulators = _with_totals(main, {source: values[source] for source in sums}, len(values))
         self._words: list[Words] = []
         for step in reversed(self._steps):

@@ -57,6 +57,8 @@ def _way(access: Access, sizes: Shape, *, packed: bool, written: bool) -> Way:
             return Way.FLAT
         if packed and not written and not any(access.strides[:-1]) and 0 < sizes[-1] <= BLOCK:
             return Way.CYCLE
+    if step == 2 * size and not written:
+        return Way.ALTERNATE
     if step not in (0, size):
         return Way.COLUMNS if not written and sizes[-2:] == (_TILE, _TILE) and _is_transposed(access) else Way.STRIDED
     return Way.ROW if not (packed or access.summed) else Way.COPY if step else Way.FILL

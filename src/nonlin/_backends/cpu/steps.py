@@ -24,6 +24,7 @@ _TASK = 8192  # the fewest elements worth a task
 _TASKS_FOR_A_CORE, _CORES = 4, os.cpu_count() or 1
 _MAX_SUMMING_TASKS = 64  # each has accumulators of its own
 _WORK_FOR_A_THREAD = 250_000  # less is done before another thread has started
+_PAST_THE_CACHE = 32 << 20  # bytes
 
 Place = tuple[int, int]  # a position among a call's values, and bytes to add to that address
 
@@ -63,30 +64,37 @@ def _walker(routes: tuple[Route, ...], rank: int, packed: bool) -> jit.Code:
     return jit.Code(walker_text(routes, rank, packed, jit.host()))
 
 
-def _chunk(elements: int, accumulators: int) -> int:
+def _chunk(elements: int, work: int, accumulators: int) -> int:
     """Elements in a task: whole blocks, so that tasks share no byte of a mask."""
     if accumulators:  # by the shape alone; they stay small beside the input or the cache, and cheap to add up
         most = min(_MAX_SUMMING_TASKS, max(elements // 32, min(elements // 8, SLAB)) // accumulators or 1)
     else:  # enough to even out the cores, while each still streams through a long stretch
-        most = min(max(_TASKS_FOR_A_CORE * _CORES, elements >> 19), MAX_TASKS)
+        most = min(max(_TASKS_FOR_A_CORE * _CORES, elements >> 19), MAX_TASKS, work // _WORK_FOR_A_THREAD or 1)
     return -(-max(-(-elements // most), _TASK) // BLOCK) * BLOCK
 
 
-def kernel_step(op: Op, lead: DType, loops: Loops, sums: dict[int, int]) -> Step:
-    """Its slots name the op's inputs and then its results. `sums` has the size of each of those that is summed."""
+def kernel_step(op: Op, lead: DType, loops: Loops, sums: dict[int, int], *, reused: bool = False) -> Step:
+    """Its slots name the op's inputs and then its results. `sums` has the size of each of those that is summed.
+
+    A store reads its line first, which for large `reused` results is a third of the traffic to memory. A fresh one is
+    still in the cache from being zeroed.
+    """
     accesses, elements = loops.reads + loops.writes, prod(loops.sizes)
     types = result_type(op, lead), tuple(result.dtype for result in loops.results)
     program = program_for(op, *types)
     packed, routes, reads, writes = route(loops, program.compute)
+    walks = any(each.tracked for each in routes)
+    if reused and not walks and jit.host().is_x86:
+        writes = tuple(port._replace(bypass=elements * port.dtype.size >= _PAST_THE_CACHE) for port in writes)
     code = _kernel(op, *types, reads, writes)
     function = code.address("kernel")
     shares = [sums.get(access.source, 0) * FLOAT64.size for access in accesses]
     words = Words(geometry(function, loops.sizes, [access.strides for access in accesses], shares))
-    if any(each.tracked for each in routes):
+    if walks:
         function = _walker(routes, len(loops.sizes), packed).address("walk")
     work = elements * (4 * len(accesses) + sum(bool(expr.args) for expr in operations(program.usual)))
     slots = [(access.source, access.offset) for access in accesses]
-    return Step(function, elements, _chunk(elements, sum(sums.values())), words, slots, work, code)
+    return Step(function, elements, _chunk(elements, work, sum(sums.values())), words, slots, work, code)
 
 
 def adding_step(accumulators: Place, rows: int, columns: int) -> Step:

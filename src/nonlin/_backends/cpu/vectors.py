@@ -79,6 +79,14 @@ class Vectors:
                 return self.widen(self.narrow(args[0], self.result), self.result)
         raise NotImplementedError(f"no CPU instruction for {op}")
 
+    def in_step(self, values: Sequence[Value]) -> list[Value]:
+        """The same values, through an empty x86 instruction that needs them all. With few registers LLVM otherwise runs
+        one vector's polynomial after another's, and each waits out the latency of every fma."""
+        count = len(values)
+        type_, ties = f"{{{', '.join([self.real] * count)}}}", ",".join(["=x"] * count + [*map(str, range(count))])
+        tied = self.f.emit(type_, f'call {type_} asm "", "{ties}"({", ".join(map(str, values))})')
+        return [self.f.emit(self.real, f"extractvalue {tied}, {k}") for k in range(count)]
+
     def _intrinsic(self, name: str, *args: Value) -> Value:
         return self.f.intrinsic(args[0].type, f"{name}.{mangled(args[0].type)}", *args)
 

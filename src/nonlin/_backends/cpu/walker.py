@@ -7,17 +7,17 @@ operands take the same routes.
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from enum import Enum
 from typing import NamedTuple
 
+from nonlin._backends.cpu import moves
 from nonlin._backends.cpu.kernel import ARITY
 from nonlin._backends.cpu.target import Target
-from nonlin._backends.cpu.writer import WORD, Cell, Function, Module, Value, Variable, Word, vector
+from nonlin._backends.cpu.writer import WORD, Module, Variable, Word
 
 BLOCK = 512  # elements: several operands' blocks fit in the L1 cache together
-_CHUNK = 32  # bytes moved at a time
-_SUM_LANES = 16  # the same on every target, because it fixes the order of a sum
+_CYCLE = 4 * BLOCK  # the block, if nothing has to be copied for it
 
 
 class Way(Enum):
@@ -28,6 +28,7 @@ class Way(Enum):
     COPY = "contiguous along each row, through a buffer"
     FILL = "constant along each row, through a buffer"
     CYCLE = "the same in every row, through a buffer that is filled once"
+    ALTERNATE = "every other element along each row, read through a buffer"
     COLUMNS = "transposed, in tiles whose blocks are whole rows: gathered a column at a time"
     STRIDED = "any other step, through a buffer"
 
@@ -40,7 +41,7 @@ class Route(NamedTuple):
 
     @property
     def buffered(self) -> bool:
-        return self.way in (Way.COPY, Way.FILL, Way.COLUMNS, Way.STRIDED)
+        return self.way in (Way.COPY, Way.FILL, Way.ALTERNATE, Way.COLUMNS, Way.STRIDED)
 
     @property
     def tracked(self) -> bool:
@@ -72,7 +73,18 @@ class _Cursor:
     def address(self, k: int) -> Word:
         return self.rows[k] + self.indices[-1] * self.strides[k][-1]
 
-    def advance(self, count: Word) -> None:
+    def whole_rows(self, count: Word) -> Word:
+        """How many rows from here, one step apart, fit into `count` elements; or 1 for a piece of a row."""
+        rows = (count // self.sizes[-1]).at_most(self.sizes[-2] - self.indices[-2])
+        whole = self.f.binary("and", self.indices[-1].equals(0), rows > 0)
+        return self.f.word(f"select {whole}, i64 {rows}, i64 1")
+
+    def advance(self, count: Word, rows: Word | None) -> None:
+        """By `count` elements along the last of `rows` rows."""
+        if rows is not None:
+            self.indices[-2].add(rows - 1)
+            for k, row in self.rows.items():
+                row.add((rows - 1) * self.strides[k][-2])
         self.indices[-1].add(count)
         with self.f.block() as settled:
             for axis in reversed(range(1, len(self.sizes))):
@@ -95,7 +107,7 @@ class _Walker:
         shares = 1 + rank * (len(routes) + 1)
         self.bases = [slots[k] + task * words[shares + k] for k in range(len(routes))]
         # A fill may run one chunk past the end of its block.
-        self.buffers = {k: f.buffer(BLOCK * each.size + _CHUNK) for k, each in enumerate(routes) if each.buffered}
+        self.buffers = {k: f.buffer(BLOCK * each.size + moves.CHUNK) for k, each in enumerate(routes) if each.buffered}
 
     def write(self) -> str:
         f, (_, start, stop, *_), routes = self.f, self.f.args, self.routes
@@ -109,7 +121,9 @@ class _Walker:
                 slots[k] = self.buffers.get(k, self.bases[k])
         cycles = {k: self.cycle(k) for k, route in enumerate(routes) if route.way is Way.CYCLE}
         with f.loop(lambda: position < stop):
-            count = (stop - position).at_most(BLOCK) if self.buffers or cycles else stop - position
+            count = stop - position
+            if self.buffers or cycles:
+                count = count.at_most(BLOCK if self.buffers else _CYCLE)
             if not self.packed:
                 count = count.at_most(ahead.left_in_row())
             for k, route in enumerate(routes):
@@ -122,128 +136,88 @@ class _Walker:
                 elif route.way is Way.COLUMNS:
                     self.gather_columns(k, ahead.address(k), count // self.sizes[-1])
             if gathered or not self.packed:
-                with self.runs(ahead, count) as (done, length):
+                with self.runs(ahead, count) as (done, length, rows):
                     for k in gathered:
-                        self.gather(k, ahead.address(k), self.buffers[k] + done * routes[k].size, length)
+                        self.gather(k, self.rows(k, ahead, done, length, rows), length)
             f.call(self.kernel, slots, 0, count, 0, 0)
             if scattered:
-                with self.runs(behind, count) as (done, length):
+                with self.runs(behind, count) as (done, length, rows):
                     for k in scattered:
-                        self.scatter(k, self.buffers[k] + done * routes[k].size, behind.address(k), length)
+                        self.scatter(k, self.rows(k, behind, done, length, rows), length)
             position.add(count)
         return f.module.text()
 
     def cycle(self, k: int) -> Word:
         """A buffer with the operand's one row, repeated far enough for a block to start anywhere in the first."""
         f, size = self.f, self.routes[k].size
-        buffer, row = f.buffer(3 * BLOCK * size), self.sizes[-1] * size
-        _move(f, self.bases[k], self.strides[k][-1], buffer, size, self.sizes[-1], size)
+        buffer, row = f.buffer((_CYCLE + 2 * BLOCK) * size), self.sizes[-1] * size
+        moves.move(f, self.bases[k], self.strides[k][-1], buffer, size, self.sizes[-1], size)
         filled = f.variable(0)
-        with f.loop(lambda: filled < BLOCK * size):
-            _copy(f, buffer, buffer + filled + row, row, size)
+        with f.loop(lambda: filled < (BLOCK if self.buffers else _CYCLE) * size):
+            moves.copy(f, lambda: nullcontext((buffer, buffer + filled + row)), row, size)
             filled.add(row)
         return buffer
 
     @contextmanager
-    def runs(self, cursor: _Cursor, count: Word) -> Iterator[tuple[Word, Word]]:
-        """Loops over the pieces of rows that make up the next `count` elements, as (elements before, length)."""
+    def runs(self, cursor: _Cursor, count: Word) -> Iterator[tuple[Word, Word, Word | None]]:
+        """Loops over the next `count` elements, as (elements before, length, rows of that length if packed)."""
         done = self.f.variable(0)
         with self.f.loop(lambda: done < count):
             length = (count - done).at_most(cursor.left_in_row())
-            yield done, length
-            cursor.advance(length)
-            done.add(length)
+            rows = cursor.whole_rows(count - done) if self.packed else None
+            yield done, length, rows
+            cursor.advance(length, rows)
+            done.add(length if rows is None else length * rows)
 
-    def gather(self, k: int, source: Word, buffer: Word, length: Word) -> None:
+    def rows(self, k: int, cursor: _Cursor, done: Word, length: Word, rows: Word | None) -> moves.Rows:
+        """A loop over the rows of a run, as (address in the array, address in the buffer)."""
+        f, size = self.f, self.routes[k].size
+        first, buffer = cursor.address(k), self.buffers[k] + done * size
+        if rows is None:
+            return lambda: nullcontext((first, buffer))
+
+        @contextmanager
+        def loop() -> Iterator[tuple[Word, Word]]:
+            outside, inside, pitch = f.variable(first), f.variable(buffer), length * size
+            end = buffer + pitch * rows
+            with f.loop(lambda: inside < end):
+                yield outside, inside
+                outside.add(self.strides[k][-2])
+                inside.add(pitch)
+
+        return loop
+
+    def gather(self, k: int, rows: moves.Rows, length: Word) -> None:
         f, (way, size, *_) = self.f, self.routes[k]
         if way is Way.COPY:
-            _copy(f, source, buffer, length * size, size)
-        elif way is Way.FILL:
-            chunk = f.splat(f.load(f"i{8 * size}", source), _CHUNK // size)
-            at, end = f.variable(buffer), buffer + length * size
-            with f.loop(lambda: at < end):
-                f.store(chunk, at)
-                at.add(_CHUNK)
-        elif way is Way.STRIDED:
-            _move(f, source, self.strides[k][-1], buffer, size, length, size)
+            moves.copy(f, rows, length * size, size)
+        elif way is not Way.COLUMNS:
+            with rows() as (source, buffer):
+                if way is Way.FILL:
+                    moves.fill(f, source, buffer, length, size)
+                elif way is Way.ALTERNATE:
+                    moves.alternate(f, source, buffer, length, size)
+                else:
+                    moves.move(f, source, self.strides[k][-1], buffer, size, length, size)
 
     def gather_columns(self, k: int, source: Word, rows: Word) -> None:
         f, size, (*_, down, across) = self.f, self.routes[k].size, self.strides[k]
         with f.steps(column := f.variable(0), self.sizes[-1]):
-            _move(f, source + column * across, down, self.buffers[k] + column * size, self.sizes[-1] * size, rows, size)
+            target = self.buffers[k] + column * size
+            moves.move(f, source + column * across, down, target, self.sizes[-1] * size, rows, size)
 
-    def scatter(self, k: int, buffer: Word, target: Word, length: Word) -> None:
+    def scatter(self, k: int, rows: moves.Rows, length: Word) -> None:
         f, (way, size, _, summed) = self.f, self.routes[k]
-        if summed and way is Way.FILL:
-            _sum(f, buffer, target, length, size)
-        elif summed:
-            _accumulate(f, buffer, target, self.strides[k][-1], length, size, vectors=way is Way.COPY)
-        elif way is Way.COPY:
-            _copy(f, buffer, target, length * size, size)
-        else:
-            _move(f, buffer, size, target, self.strides[k][-1], length, size)
-
-
-def _copy(f: Function, source: Word, target: Word, size: Word, least: int) -> None:
-    """Copy `size` ≥ `least` bytes in moves of one width. The last overlaps the one before, so none passes the end."""
-    with f.block() as done:
-        for width in (w for w in (_CHUNK, 16, 8, 4, 2, 1) if w >= least):
-            type_ = f"i{8 * width}" if width <= 8 else vector(width, "i8")
-            with f.when(size >= width):
-                offset, last = f.variable(0), size - width
-                if width == _CHUNK:
-                    with f.loop(lambda offset=offset, last=last: offset < last):  # type: ignore[misc]
-                        f.store(f.load(type_, source + offset), target + offset)
-                        offset.add(width)
-                else:
-                    f.store(f.load(type_, source), target)
-                f.store(f.load(type_, source + last), target + last)
-                f.jump(done)
-
-
-def _move(
-    f: Function, source: Word, source_step: Word | int, target: Word, target_step: Word | int, count: Word, size: int
-) -> None:
-    index, read, write = f.variable(0), f.variable(source), f.variable(target)
-    for unrolled in (8, 1):
-        with f.steps(index, count, unrolled):
-            for k in range(unrolled):
-                f.store(f.load(f"i{8 * size}", read + source_step * k), write + target_step * k)
-            read.add(source_step * unrolled)
-            write.add(target_step * unrolled)
-
-
-def _terms(f: Function, buffer: Word, index: Word, size: int, lanes: int) -> Value:
-    loaded = f.load(vector(lanes, "float" if size == 4 else "double"), buffer + index * size)
-    return f.cast("fpext", loaded, vector(lanes, "double"))
-
-
-def _add_to(f: Function, address: Word, terms: Value) -> None:
-    f.store(f.binary("fadd", f.load(terms.type, address), terms), address)
-
-
-def _accumulate(f: Function, buffer: Word, sums: Word, step: Word, count: Word, size: int, *, vectors: bool) -> None:
-    """Add each term to its own accumulator."""
-    index = f.variable(0)
-    for lanes in (16, 4, 1) if vectors else (1,):
-        with f.steps(index, count, lanes):
-            _add_to(f, sums + index * (WORD if vectors else step), _terms(f, buffer, index, size, lanes))
-
-
-def _sum(f: Function, buffer: Word, total: Word, count: Word, size: int) -> None:
-    """Add all terms to one accumulator: by lanes, then folded in halves with what is left over."""
-    index, lanes = f.variable(0), _SUM_LANES
-    partial = Value(vector(lanes, "double"), "zeroinitializer")
-    for narrower in (4, 1, 0):
-        cell = Cell(f, partial)
-        with f.steps(index, count, lanes):
-            cell.put(f.binary("fadd", cell.get(), _terms(f, buffer, index, size, lanes)))
-        partial = cell.get()
-        while narrower and lanes > narrower:
-            lanes //= 2
-            low, high = (f.shuffle(partial, partial, range(first, first + lanes)) for first in (0, lanes))
-            partial = f.binary("fadd", low, high)
-    _add_to(f, total, partial)
+        if way is Way.COPY and not summed:
+            moves.copy(f, rows, length * size, size, backward=True)
+            return
+        with rows() as (target, buffer):
+            if not summed:
+                moves.move(f, buffer, size, target, self.strides[k][-1], length, size)
+            elif way is Way.FILL:
+                moves.add_up(f, buffer, target, length, size)
+            else:
+                moves.accumulate(f, buffer, target, self.strides[k][-1], length, size, vectors=way is Way.COPY)
 
 
 def walker_text(routes: Sequence[Route], rank: int, packed: bool, target: Target) -> str:

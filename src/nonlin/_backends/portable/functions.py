@@ -22,6 +22,7 @@ from nonlin._ir.primitives import SQRT2
 from nonlin._numerics import coefficients
 from nonlin._numerics.exponential import far_limit
 from nonlin._numerics.machine import at_most
+from nonlin._numerics.normal import ERF_REACH
 from nonlin._numerics.precision import Precision
 
 
@@ -107,6 +108,9 @@ class Functions:
         beyond = 1 - self._gap_to_one(x)
         return select(abs(x) < 1, x - self._small_tanhshrink(x), select(x < 0, -beyond, beyond))
 
+    def half_tanh(self, u: Expr) -> Expr:
+        return self.tanh(u / 2)
+
     def tanhshrink(self, x: Expr) -> Expr:
         beyond = (abs(x) - 1) + self._gap_to_one(x)
         return select(abs(x) < 1, self._small_tanhshrink(x), select(x < 0, -beyond, beyond))
@@ -140,8 +144,10 @@ class Functions:
         return select(x < 0, 2 - tail, tail)
 
     def erf(self, x: Expr) -> Expr:
-        near, tail = x + x * self._polynomial(x * x, coefficients.ERF), self._erfc_of_magnitude(x)
-        return select(abs(x) < 1, near, select(x < 0, tail - 1, 1 - tail))
+        name = f"float{self.precision.width}"
+        a = at_most(abs(x), ERF_REACH[name])
+        below = self.expm1(ONE, Rounded(-a * polynomial(a, coefficients.ERF[name])))
+        return select(x < 0, below, -below)
 
     # Arithmetic
 

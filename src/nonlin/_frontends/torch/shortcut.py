@@ -2,7 +2,7 @@
 
     if <PyTorch is watching> or x.is_nested: return long_way(x, slope)
     address = x.data_ptr()
-    for check, mode, run in known.get(x.numel(), ()):
+    for check, mode, run in known.get(x.nbytes, ()):
         if check(x) and (mode is None or mode is is_grad_enabled()): return run(x, slope, address)
     return learn(x, slope)
 
@@ -30,7 +30,7 @@ from nonlin._kernels.op import Op
 from nonlin._kernels.saving import Scheme
 
 Tensor = torch.Tensor
-_MOST = 16  # entries for one number of elements, which differ in shape, dtype, requires_grad, autocast and the like
+_MOST = 16  # entries for one size, which differ in shape, dtype, requires_grad, autocast and the like
 
 
 def shortcut(site: Site, long_way: Function) -> Function:
@@ -66,7 +66,7 @@ def _dispatcher(site: Site, deciding: Sequence[int], long_way: Function) -> Func
     given, name = listed(site.names), lines.name
     watched = f"{name(_len_torch_dispatch_stack)}() or {name(forward_ad)}._current_level >= 0"
     nested = " or ".join(f"v{k}.is_nested" for k in arrays)
-    key = f"v{arrays[0]}.numel()" + "".join(f", v{k}" for k in deciding)
+    key = f"v{arrays[0]}.nbytes" + "".join(f", v{k}" for k in deciding)  # torch.jit.trace would record numel()
     checks = " and ".join(f"check{k}(v{k})" for k in arrays)
     lines.add(
         f"if {watched} or {name(execute)}.FORCE_GPU_BACKEND or {nested}:",

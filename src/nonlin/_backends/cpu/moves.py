@@ -1,0 +1,92 @@
+"""The small loops that carry elements between an array and a walker's buffer. `size` is the bytes of an element."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
+from nonlin._backends.cpu.writer import WORD, Cell, Function, Value, Word, vector
+
+CHUNK = 32  # bytes moved at a time
+_SUM_LANES = 16  # the same on every target, because it fixes the order of a sum
+
+Rows = Callable[[], AbstractContextManager[tuple[Word, Word]]]  # writes a loop over pairs of addresses
+
+
+def copy(f: Function, rows: Rows, length: Word, size: int, *, backward: bool = False) -> None:
+    """Copy `length` bytes a row in moves of one width. The last overlaps the one before, so none passes the end."""
+    with f.block() as done:
+        for width in (w for w in (2 * CHUNK + 1, CHUNK, 16, 8, 4, 2, 1) if w >= size):
+            step = min(width, CHUNK)
+            type_ = f"i{8 * step}" if step <= 8 else vector(step, "i8")
+            with f.when(length >= width):
+                last = length - step
+                with rows() as pair:
+                    source, target = reversed(pair) if backward else pair
+                    f.store(f.load(type_, source), target)
+                    if width > step:
+                        with f.steps(offset := f.variable(step), length, step):
+                            f.store(f.load(type_, source + offset), target + offset)
+                    f.store(f.load(type_, source + last), target + last)
+                f.jump(done)
+
+
+def fill(f: Function, source: Word, buffer: Word, count: Word, size: int) -> None:
+    """May write up to a chunk past the end."""
+    chunk = f.splat(f.load(f"i{8 * size}", source), CHUNK // size)
+    at, end = f.variable(buffer), buffer + count * size
+    with f.loop(lambda: at < end):
+        f.store(chunk, at)
+        at.add(CHUNK)
+
+
+def alternate(f: Function, source: Word, buffer: Word, count: Word, size: int) -> None:
+    """Every other element. Vectors stop short of the last one, since they also load the gap after each."""
+    lanes, index = CHUNK // size, f.variable(0)
+    with f.steps(index, count - 1, lanes):
+        pairs = f.load(vector(2 * lanes, f"i{8 * size}"), source + index * (2 * size))
+        f.store(f.shuffle(pairs, pairs, range(0, 2 * lanes, 2)), buffer + index * size)
+    move(f, source + index * (2 * size), 2 * size, buffer + index * size, size, count - index, size)
+
+
+def move(
+    f: Function, source: Word, source_step: Word | int, target: Word, target_step: Word | int, count: Word, size: int
+) -> None:
+    index, read, write = f.variable(0), f.variable(source), f.variable(target)
+    for unrolled in (8, 1):
+        with f.steps(index, count, unrolled):
+            for k in range(unrolled):
+                f.store(f.load(f"i{8 * size}", read + source_step * k), write + target_step * k)
+            read.add(source_step * unrolled)
+            write.add(target_step * unrolled)
+
+
+def _terms(f: Function, buffer: Word, index: Word, size: int, lanes: int) -> Value:
+    loaded = f.load(vector(lanes, "float" if size == 4 else "double"), buffer + index * size)
+    return f.cast("fpext", loaded, vector(lanes, "double"))
+
+
+def _add_to(f: Function, address: Word, terms: Value) -> None:
+    f.store(f.binary("fadd", f.load(terms.type, address), terms), address)
+
+
+def accumulate(f: Function, buffer: Word, sums: Word, step: Word, count: Word, size: int, *, vectors: bool) -> None:
+    """Add each term to its own accumulator."""
+    index = f.variable(0)
+    for lanes in (16, 4, 1) if vectors else (1,):
+        with f.steps(index, count, lanes):
+            _add_to(f, sums + index * (WORD if vectors else step), _terms(f, buffer, index, size, lanes))
+
+
+def add_up(f: Function, buffer: Word, total: Word, count: Word, size: int) -> None:
+    """Add all terms to one accumulator: by lanes, then folded in halves with what is left over."""
+    index, lanes = f.variable(0), _SUM_LANES
+    partial = Value(vector(lanes, "double"), "zeroinitializer")
+    for narrower in (4, 1, 0):
+        cell = Cell(f, partial)
+        with f.steps(index, count, lanes):
+            cell.put(f.binary("fadd", cell.get(), _terms(f, buffer, index, size, lanes)))
+        partial = cell.get()
+        while narrower and lanes > narrower:
+            lanes //= 2
+            low, high = (f.shuffle(partial, partial, range(first, first + lanes)) for first in (0, lanes))
+            partial = f.binary("fadd", low, high)
+    _add_to(f, total, partial)
