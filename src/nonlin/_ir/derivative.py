@@ -115,7 +115,7 @@ _RULES: dict[str, Callable[..., Expr]] = {
     "pow":          lambda y, x, n, dx, dn: total(product(apply("times", n, x ** (n - 1)), dx),
                                                   product(apply("times", y, apply("log", x)), dn)),
     "log":          lambda y, x, dx: _over(dx, x),
-    "log1p":        lambda y, x, dx: _over(dx, 1 + x),
+    "log1p":        lambda y, x, dx: product(dx, 1 / (1 + x)),
     "tanh":         lambda y, x, dx: _scaled(p.bell, product(4, dx), 2 * x),
     "half_tanh":    lambda y, u, du: _scaled(p.bell, product(2, du), u),
     "tanhshrink":   lambda y, x, dx: product(_tanh_squared(x, y), dx),

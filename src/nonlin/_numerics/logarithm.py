@@ -8,7 +8,7 @@ from nonlin._ir.primitives import LN2, fma
 from nonlin._numerics import coefficients
 from nonlin._numerics.doubleword import Pair
 from nonlin._numerics.exponential import exp
-from nonlin._numerics.machine import bits, horner, shift_right, shortcut
+from nonlin._numerics.machine import bits, horner, shift_left, shift_right, shortcut
 from nonlin._numerics.precision import Precision
 
 
@@ -16,48 +16,63 @@ def _pattern(value: float, precision: Precision) -> int:
     return int.from_bytes(struct.pack(">f" if precision.width == 32 else ">d", value))
 
 
-def _log_parts(x: Expr, precision: Precision) -> tuple[Expr, Expr, Expr, Expr]:
-    """(n, f, c, odd) with ln x = n·ln 2 + f + c and √½ ≤ 1 + f < √2. `odd` holds unless x is positive and normal."""
+def _split(x: Expr, precision: Precision) -> tuple[Expr, Expr]:
+    """(n, f) with x = 2ⁿ·(1 + f) and √½ ≤ 1 + f < √2. Unless x is positive and normal, |n| is out of range."""
     places = precision.fraction_bits
-    subnormal = x < precision.smallest_normal
-    odd = subnormal | ~(x < math.inf)
-    normal = shortcut(odd, select(subnormal, 2.0**places * x, x), x)
     # Adding 1 − √½, as bit patterns, carries into the exponent exactly when the significand has reached √2.
     floor = _pattern(math.sqrt(0.5), precision)
-    moved = apply("bit_add", normal, bits(_pattern(1, precision) - floor))
-    biased = apply("bit_add", shift_right(moved, places), precision.shifter)
-    offset = precision.shifter + precision.max_exponent
-    n = biased - shortcut(odd, select(subnormal, offset + places, offset), offset)
-    f = apply("bit_add", apply("bit_and", moved, bits((1 << places) - 1)), bits(floor)) - 1
-    # ln(1 + f) = 2·atanh(s), and 2s = f − s·f keeps the rounding of s out of the leading term.
+    moved = apply("bit_add", x, bits(_pattern(1, precision) - floor))
+    n = apply("bit_add", shift_right(moved, places), precision.shifter) - (precision.shifter + precision.max_exponent)
+    return n, apply("bit_add", apply("bit_and", moved, bits((1 << places) - 1)), bits(floor)) - 1
+
+
+def _is_odd(x: Expr, precision: Precision) -> Expr:
+    """Holds unless x is positive, and both x and 1/x are normal."""
+    return abs(_split(x, precision)[0]) > precision.max_exponent - 2
+
+
+def _reduced(x: Expr, precision: Precision) -> tuple[Expr, Expr]:
+    """`_split`, for subnormal numbers too."""
+    odd, subnormal, places = _is_odd(x, precision), x < precision.smallest_normal, precision.fraction_bits
+    n, f = _split(shortcut(odd, select(subnormal, 2.0**places * x, x), x), precision)
+    return shortcut(odd, select(subnormal, n - places, n), n), f
+
+
+def _excess(f: Expr, precision: Precision) -> Expr:
+    """ln(1 + f) − f. The logarithm is 2·atanh(s), and 2s = f − s·f keeps the rounding of s out of the leading term."""
     s = f / (2 + f)
     z = s * s
-    return n, f, s * fma(z, horner(z, [2 * c for c in coefficients.ATANH[precision.name]]), -f), odd
+    return s * fma(z, horner(z, [2 * c for c in coefficients.ATANH[precision.name]]), -f)
 
 
-def _with_special_values(x: Expr, result: Expr, odd: Expr) -> Expr:
+def _with_special_values(x: Expr, result: Expr, precision: Precision) -> Expr:
     general = select(x > 0, select(x < math.inf, result, x), select(x == 0, -math.inf, math.nan))
-    return shortcut(odd, general, result)
+    return shortcut(_is_odd(x, precision), general, result)
 
 
-def log(x: Expr, precision: Precision, correction: Expr | None = None) -> Expr:
-    n, f, c, odd = _log_parts(x, precision)
+def _assembled(x: Expr, n: Expr, f: Expr, precision: Precision) -> Expr:
     ln2_hi, ln2_lo = precision.split(LN2, 2)
-    small = fma(n, ln2_lo, c if correction is None else c + correction)
-    return _with_special_values(x, fma(n, ln2_hi, f + small), odd)
+    return _with_special_values(x, fma(n, ln2_hi, f + fma(n, ln2_lo, _excess(f, precision))), precision)
+
+
+def log(x: Expr, precision: Precision) -> Expr:
+    return _assembled(x, *_reduced(x, precision), precision)
 
 
 def log1p(x: Expr, precision: Precision) -> Expr:
-    """The logarithm of the rounded 1 + x, plus the first-order effect of that rounding."""
+    """The rounded 1 + x only picks n. Then f = 2⁻ⁿ·x + (2⁻ⁿ − 1), whose second term is exact while it matters."""
     u = 1 + x
-    return log(u, precision, (x - (u - 1)) / u)
+    (n, rough), odd = _split(u, precision), _is_odd(u, precision)
+    scale = shift_left((precision.shifter + precision.max_exponent) - n, precision.fraction_bits)
+    f = fma(x, scale, scale - 1)
+    return _assembled(u, n, shortcut(odd, select(odd, rough, f), f), precision)
 
 
 def power(x: Expr, y: Expr, precision: Precision) -> Expr:
     """exp(y·ln|x|), with the exponent as a pair. A negative base needs a whole exponent."""
-    n, f, c, odd = _log_parts(abs(x), precision)
-    ln = Pair(n).times(Pair.of_constant(LN2, precision)).plus(Pair(f).plus(Pair(c)))
-    exponent = Pair(_with_special_values(abs(x), ln.hi, odd), ln.lo).times(Pair(y))
+    n, f = _reduced(abs(x), precision)
+    ln = Pair(n).times(Pair.of_constant(LN2, precision)).plus(Pair(f).plus(Pair(_excess(f, precision))))
+    exponent = Pair(_with_special_values(abs(x), ln.hi, precision), ln.lo).times(Pair(y))
     magnitude = select((y == 0) | (abs(x) == 1), 1, exp(ONE, exponent, precision))
     signed = select(apply("floor", y / 2) == y / 2, magnitude, -magnitude)
     return select(x < 0, select(apply("floor", y) == y, signed, math.nan), magnitude)
