@@ -21,15 +21,15 @@ SMOOTH = ["elu", "selu", "softplus", "sigmoid", "logsigmoid", "tanh", "silu", "m
 LARGE = ["relu", "relu6", "leaky_relu", "scaled_softplus", "soft_relu", *SMOOTH]
 FORWARD, BOTH = MODES = "forward", "forward+backward"
 OURS = ("nonlin", "nonlin out=", "copy")
-BENCH, PEERS = "-m nonlin bench --threads 2", "--peers pytorch jax onnxruntime"
-QUICK, POWERS = f"--rounds 3 {PEERS}", " ".join(f"2^{k}" for k in range(8, 25, 2))
+BENCH, PEERS = "-m nonlin bench --threads 2 --rounds 9", "--peers pytorch jax onnxruntime"
+POWERS = " ".join(f"2^{k}" for k in range(8, 25, 2))
 RUNS = {
     "float32": f"{BENCH} --sizes 2^20 {PEERS}",
-    "small": f"{BENCH} --sizes 2^10 2^16 {QUICK}",
-    "types": f"{BENCH} {' '.join(SMOOTH)} relu swiglu --dtype bfloat16 float16 float64 --sizes 2^20 {QUICK}",
-    "large": f"{BENCH} {' '.join(LARGE)} --sizes 2^24 --rounds 3 --peers pytorch",
-    "compile": f"{BENCH} {' '.join(SMOOTH)} --sizes 2^20 --modes forward {QUICK} compile",
-    "sizes": f"{BENCH} silu --sizes {POWERS} --modes forward {QUICK} numpy",
+    "small": f"{BENCH} --sizes 2^10 2^16 {PEERS}",
+    "types": f"{BENCH} {' '.join(SMOOTH)} relu swiglu --dtype bfloat16 float16 float64 --sizes 2^20 {PEERS}",
+    "large": f"{BENCH} {' '.join(LARGE)} --sizes 2^24 --peers pytorch",
+    "compile": f"{BENCH} {' '.join(SMOOTH)} --sizes 2^20 --modes forward {PEERS} compile",
+    "sizes": f"{BENCH} silu --sizes {POWERS} --modes forward {PEERS} numpy",
     "layouts": "benchmarks/layouts.py",
 }
 Times = dict[str, float]

@@ -53,4 +53,4 @@ def xielu(x: Expr, alpha_p: Expr, alpha_n: Expr, beta: Real = 0.5) -> Expr:
     near = m.fma(alpha_n, m.expm1_minus_x(x), beta * x)
     near = m.surrogate(m.where(x > -(2**-60), m.fma(alpha_n / 2, x, beta) * x, near), near)  # x² alone may underflow
     far = m.exp(x, times=alpha_n) + m.scale(beta - alpha_n, x, plus=-alpha_n)
-    return m.where(x > 0, m.scale(m.scale(alpha_p, x) + beta, x), m.where(x > -1, near, far))
+    return m.where(x > 0, m.scale(m.scale(alpha_p, x) + beta, x), m.where(m.abs(x) < 1, near, far))

@@ -24,7 +24,7 @@ from nonlin._kernels.saving import Scheme, schemes
 Tensor = torch.Tensor
 
 
-class _Site(NamedTuple):
+class _Learned(NamedTuple):
     forward: Op
     launch: cpu.Launch | None  # None on another backend
     scheme: Scheme | None  # None if autograd does not record
@@ -41,7 +41,7 @@ def prepare(op: Op, kinds: Sequence[type], save: str | None, inplace: bool, long
 
 
 def _repeating(op: Op, tensors: Sequence[int], save: str | None, inplace: bool, long_way: Function) -> Function:
-    sites: dict[tuple[Any, ...], _Site] = {}
+    learned: dict[tuple[Any, ...], _Learned] = {}
     # The parameters on which the call's validity or its scheme may depend. Numbers are part of the key.
     from_output = schemes(op, (0,)).get("output") if inplace or "output" in (save, op.save) else None
     deciding = {*requirements.subjects(op), *(requirements.subjects(from_output.backward) if from_output else ())}
@@ -53,7 +53,7 @@ def _repeating(op: Op, tensors: Sequence[int], save: str | None, inplace: bool, 
         scheme = keeping.scheme_for(op, args, wrt, save, inplace) if wrt else None
         forward, on_cpu = scheme.forward if scheme else op, all(args[k].is_cpu for k in tensors) and can_compile()
         launch = cpu.launch_for(forward, args, out) if on_cpu else None
-        remember_in(sites, key, _Site(forward, launch, scheme, keeping.stand_ins(scheme, args) if scheme else {}))
+        remember_in(learned, key, _Learned(forward, launch, scheme, keeping.stand_ins(scheme, args) if scheme else {}))
         return result
 
     def call(*args: Any) -> Any:
@@ -67,12 +67,12 @@ def _repeating(op: Op, tensors: Sequence[int], save: str | None, inplace: bool, 
                 layouts.append(args[position].requires_grad)
         if inplace:
             layouts += None, args[0]._is_view()
-        if (site := sites.get(key := tuple(layouts))) is None:
+        if (found := learned.get(key := tuple(layouts))) is None:
             return learn(key, args)
         if must_check:
             checks.parameters(op, args)
 
-        forward, launch, scheme, stand_ins = site
+        forward, launch, scheme, stand_ins = found
         x, out = args[0], []
         if inplace:
             out.append(x)
