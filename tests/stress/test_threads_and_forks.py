@@ -102,6 +102,29 @@ def test_a_system_that_refuses_threads():
     assert thread_count() == 1
 
 
+def test_fork_during_the_very_first_call():
+    """The other thread is then importing a front end."""
+    code = """
+        import os, signal, sys, threading, time
+        import numpy as np, nonlin
+        importing = threading.Event()
+
+        def pause(event, arguments):
+            if event == "import" and arguments[0] == "nonlin._backends.cpu.plan":
+                importing.set()
+                time.sleep(0.2)
+
+        sys.addaudithook(pause)
+        threading.Thread(target=nonlin.relu, args=[np.ones(3)]).start()
+        assert importing.wait(30)
+        if not (child := os.fork()):
+            signal.alarm(30)
+            os._exit(int(nonlin.relu(np.ones(3)).sum()) - 3)
+        assert os.waitpid(child, 0)[1] == 0
+    """
+    python(code)
+
+
 @pytest.mark.parametrize("forks", [6, pytest.param(60, marks=pytest.mark.long)])
 @isolated
 def test_fork_while_other_threads_call_and_compile(forks):

@@ -14,7 +14,6 @@ from nonlin._definition.calls import Call, Resolver
 from nonlin._definition.derivatives import ORDER, G, Wrt, request
 from nonlin._definition.formula import Formula
 from nonlin._definition.routes import Choice, add_route, on_inputs, site_of, writing
-from nonlin._frontends import requirements
 from nonlin._frontends.keras_config import SavedByName
 from nonlin._ir import tracing
 from nonlin._ir.expr import Expr, apply, real
@@ -178,6 +177,8 @@ class Activation(SavedByName):
         return result
 
     def _draw(self, call: Call) -> list[Any]:
+        from nonlin._frontends import requirements  # it imports a backend, which `import nonlin` does without
+
         op = call.variant.op
         known: dict[Expr, Any] = dict(zip(op.inputs, call.args, strict=False))
         requirements.check(op, call.args, wide=True, library=None)

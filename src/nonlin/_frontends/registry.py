@@ -3,13 +3,14 @@
 import importlib
 import sys
 from collections.abc import Sequence
-from functools import reduce
+from functools import cache, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nonlin._frontends.base import Frontend
 from nonlin._kernels.op import Op
+from nonlin._locks import ForkSafeLock
 
 
 class Entry(NamedTuple):
@@ -51,8 +52,13 @@ def rank_of(kind: type) -> int | None:
     return None
 
 
+_importing = ForkSafeLock()  # a child would wait for ever for a module that another thread was importing
+
+
+@cache
 def frontend_at(rank: int) -> Frontend:
-    frontend: Frontend = importlib.import_module(ENTRIES[rank].frontend).FRONTEND
+    with _importing:
+        frontend: Frontend = importlib.import_module(ENTRIES[rank].frontend).FRONTEND
     return frontend
 
 

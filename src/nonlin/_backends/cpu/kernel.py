@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from functools import partial, reduce
 from typing import NamedTuple
 
+from nonlin._backends.cpu.runtime import ARITY
 from nonlin._backends.cpu.target import Target
 from nonlin._backends.cpu.vectors import Vectors, element_type
 from nonlin._backends.cpu.writer import WORD, Cell, Module, Value, Word, mangled, vector
@@ -19,7 +20,6 @@ from nonlin._ir.walk import INPUTS, evaluated_arguments, topological
 from nonlin._kernels.dtypes import BFLOAT16, FLOAT32, MASK, NUMBER, DType
 from nonlin._kernels.program import Program
 
-ARITY = 5  # a kernel can stand in for a walker, whose last two arguments it ignores
 _BYPASS_ALIGNMENT = 16  # all that NumPy gives
 
 Values = dict[Expr, Value]

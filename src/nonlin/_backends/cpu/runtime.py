@@ -13,10 +13,10 @@ core that had it, and then takes whatever is still unclaimed.
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from nonlin._backends.cpu.kernel import ARITY
 from nonlin._backends.cpu.target import Target
 from nonlin._backends.cpu.writer import WORD, Function, Module, Value, Word, vector
 
+ARITY = 5  # of a step's function: slots, start, stop, geometry, task. A kernel ignores the last two.
 MAX_TASKS = 256
 MAX_SLOTS = 200
 _THREADED, _NEXT, _SLOT_COUNT, _SOURCES = range(5, 9)  # the later words of a step

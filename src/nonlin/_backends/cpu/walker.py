@@ -12,7 +12,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from nonlin._backends.cpu import moves
-from nonlin._backends.cpu.kernel import ARITY
+from nonlin._backends.cpu.runtime import ARITY
 from nonlin._backends.cpu.target import Target
 from nonlin._backends.cpu.writer import WORD, Module, Variable, Word
 
