@@ -11,7 +11,7 @@ from typing import Any
 
 from nonlin._definition.calls import Call
 from nonlin._definition.derivatives import G
-from nonlin._frontends.base import Frontend, Function, Site
+from nonlin._frontends.base import Function, Site
 from nonlin._kernels.op import Op
 
 
@@ -61,26 +61,11 @@ def site_of(call: Call, op: Op, inputs: Iterable[int], args: Sequence[Any], kwar
 
 def on_inputs(site: Site, function: Function) -> Function:
     """A function of the call's values, from one of the op's inputs."""
-    for k in site.channelwise:
-        function = _along_channels(function, site.frontend, k, f"{site.op.name}: {site.op.names[k]}")
-    order, constants = site.inputs, site.constants
-    if order == (*range(len(site.kinds) + len(constants)),):
-        return (lambda *given: function(*given + constants)) if constants else function
-    if len(order) == 1:
-        return lambda *given: function(given[order[0]])
-    pick = itemgetter(*order)
-    return lambda *given: function(*pick(given + constants))
+    if site.inputs == (*range(len(site.kinds)),) and not site.channelwise:
+        return function
+    return lambda *given: function(*site.arguments(given))
 
 
 def writing(site: Site) -> Function:
     """The long way for an activation's call with `out`."""
     return lambda *given: site.frontend.apply(site.op, site.arguments(given), (given[site.out[0]],))[0]
-
-
-def _along_channels(function: Function, frontend: Frontend, position: int, label: str) -> Function:
-    def reshaping(*given: Any) -> Any:
-        args = list(given)
-        args[position] = frontend.along_channels(args[position], args[0], label)
-        return function(*args)
-
-    return reshaping

@@ -37,7 +37,8 @@ class Site(NamedTuple):
 
     def arguments(self, values: Sequence[Any]) -> list[Any]:
         """The op's inputs."""
-        args = [(*values, *self.constants)[position] for position in self.inputs]
+        available = (*values, *self.constants)
+        args = [available[position] for position in self.inputs]
         for k in self.channelwise:
             args[k] = self.frontend.along_channels(args[k], args[0], f"{self.op.name}: {self.op.names[k]}")
         return args

@@ -17,7 +17,7 @@ from nonlin._frontends import numpy_subclasses, requirements
 from nonlin._frontends.base import Frontend, Function, Site
 from nonlin._frontends.numpy_library import NUMPY, element_type, numpy_dtype
 from nonlin._frontends.plans import remember, remember_in
-from nonlin._frontends.shortcuts import Lines, add_launch, answer, fresh_results, listed, subjects, words
+from nonlin._frontends.shortcuts import Arrays, Lines, add_run, answer, listed, subjects
 from nonlin._kernels import dtypes
 from nonlin._kernels.aliasing import Aliasing
 from nonlin._kernels.layout import NUMBER, Operand, axis_order, check_out, results_of
@@ -155,13 +155,12 @@ class NumPyFrontend(Frontend):
         return lines.function()
 
     def _run(self, site: Site, plan: Plan, values: Sequence[Any]) -> Function:
-        lines = Lines(site.names)
-        given, fresh = words(lines, site, lambda position: f"v{position}"), fresh_results(site, site.op, plan, values)
-        if site.out and len(site.arrays) > 1:
-            lines.add(f"{lines.name(plan.aliasing.check)}({lines.name(_addresses)}(({listed(given)})))")
-        lines.add(*(f"r{index} = {lines.name(_allocator(result))}()" for index, result in enumerate(fresh)))
-        add_launch(lines, launcher(_DATA_OFFSET), plan, self._team, [*given, *(f"r{k}" for k in range(len(fresh)))])
-        lines.add(f"return {answer(site, len(fresh))}")
+        lines, arrays = (
+            Lines(site.names),
+            Arrays(launcher(_DATA_OFFSET), self._team, _allocator, "v{}", "r{}", _addresses),
+        )
+        fresh = add_run(lines, arrays, site, site.op, plan, values)
+        lines.add(f"return {answer(site, fresh)}")
         return lines.function()
 
     def _apply_indirectly(self, op: Op, args: Sequence[Any], out: Sequence[Any]) -> Sequence[Any]:

@@ -7,7 +7,7 @@ through every check, and so does anything out of the ordinary. They hold numbere
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from nonlin._backends.cpu.plan import Plan, Team
 from nonlin._frontends import requirements
@@ -54,29 +54,45 @@ def subjects(site: Site) -> list[int]:
     return [site.inputs[k] for k in requirements.subjects(site.op) if site.inputs[k] < len(site.kinds)]
 
 
-def fresh_results(site: Site, op: Op, plan: Plan, values: Sequence[Any]) -> list[Operand]:
+class Arrays(NamedTuple):
+    """How one library's arrays reach a kernel."""
+
+    launch: Function
+    team: Team
+    allocator: Callable[[Operand], Function]
+    given: str  # what `launch` takes for the caller's array at position {}
+    fresh: str  # and for result {}
+    addresses: Function | None = None  # of those things, unless they are addresses
+
+
+def add_run(lines: Lines, arrays: Arrays, site: Site, op: Op, plan: Plan, values: Sequence[Any]) -> int:
+    """Check any out, allocate r0, r1 and so on, and launch. Returns how many results have been allocated."""
+    constants = [lines.name(0 if isinstance(each, Operand) else each) for each in site.constants]
+    names, positions = [*site.names, *constants], site.arrays
+    words = [arrays.given.format(k) if k in positions else names[k] for k in (*site.inputs, *site.out)]
+    if site.out and len(positions) > 1:
+        convert = lines.name(arrays.addresses) if arrays.addresses else ""
+        lines.add(f"{lines.name(plan.aliasing.check)}({convert}(({listed(words)})))")
+    fresh = _fresh_results(site, op, plan, values)
+    for index, result in enumerate(fresh):
+        lines.add(f"r{index} = {lines.name(arrays.allocator(result))}()")
+        words.append(arrays.fresh.format(index))
+    members = "1, 0"
+    if plan.threads > 1:
+        lines.add(f"threads, team = {lines.name(arrays.team.assemble)}({lines.name(plan.threads)})")
+        members = "threads, team"
+    # Naming the plan, and not just its address, keeps it alive.
+    lines.add(f"{lines.name(arrays.launch)}({lines.name(plan)}.address, {members}, {listed(words)})")
+    return len(fresh)
+
+
+def _fresh_results(site: Site, op: Op, plan: Plan, values: Sequence[Any]) -> list[Operand]:
     """Those to allocate. The gradient of a channelwise parameter has the shape in which that was given."""
     results = list(plan.results)
     for index, (like, result) in enumerate(zip(op.like, plan.results, strict=True)):
         if like is not None and like in site.channelwise and values[site.inputs[like]].ndim == 1:
             results[index] = Operand(result.dtype, (result.size,), (result.dtype.size,))
     return results[len(site.out) :]
-
-
-def words(lines: Lines, site: Site, word: Callable[[int], str]) -> list[str]:
-    """What a launch is given for each input and out. `word` has it for the array at a position."""
-    constants = [lines.name(0 if isinstance(each, Operand) else each) for each in site.constants]
-    names, arrays = [*site.names, *constants], site.arrays
-    return [word(position) if position in arrays else names[position] for position in (*site.inputs, *site.out)]
-
-
-def add_launch(lines: Lines, launch: Function, plan: Plan, team: Team, values: Sequence[str]) -> None:
-    """The lines name the plan and not just its address, which keeps it alive."""
-    members = "1, 0"
-    if plan.threads > 1:
-        lines.add(f"threads, team = {lines.name(team.assemble)}({lines.name(plan.threads)})")
-        members = "threads, team"
-    lines.add(f"{lines.name(launch)}({lines.name(plan)}.address, {members}, {listed(values)})")
 
 
 def answer(site: Site, fresh: int) -> str:

@@ -1,9 +1,11 @@
 """Traversal and rewriting. Nothing here recurses, so a formula may be as deep as it is large."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeVar
 
 from nonlin._ir.expr import Expr, apply, node, select
 
+T = TypeVar("T")
 Children = Callable[[Expr], Sequence[Expr]]
 
 # These evaluate to their first argument. The others only say how to differentiate it, or how to compute it for less.
@@ -20,9 +22,9 @@ def evaluated_arguments(expr: Expr) -> Sequence[Expr]:
     return expr.args[:1] if expr.op in ANNOTATIONS else () if expr.op in INPUTS else expr.args
 
 
-def topological(roots: Iterable[Expr], children: Children = arguments) -> list[Expr]:
+def post_order(roots: Iterable[T], children: Callable[[T], Sequence[T]]) -> list[T]:
     """Every node under `roots`, once, each after its children."""
-    done: dict[Expr, None] = {}
+    done: dict[T, None] = {}
     stack = list(roots)[::-1]
     while stack:
         waiting = [] if stack[-1] in done else [child for child in children(stack[-1]) if child not in done]
@@ -31,6 +33,15 @@ def topological(roots: Iterable[Expr], children: Children = arguments) -> list[E
         else:
             done[stack.pop()] = None
     return list(done)
+
+
+def topological(roots: Iterable[Expr], children: Children = arguments) -> list[Expr]:
+    return post_order(roots, children)
+
+
+def length(roots: Sequence[Expr]) -> int:
+    """How many operations it takes to compute these."""
+    return sum(bool(expr.args) for expr in topological(roots, evaluated_arguments))
 
 
 def variables(roots: Iterable[Expr]) -> list[Expr]:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from nonlin._ir.deferred import Deferred
+from nonlin._ir.walk import post_order
 from nonlin.graph._devices import Shape, Spec, as_array, checked_ctx
 
 _serials = itertools.count()
@@ -182,14 +183,7 @@ def as_node(value: Any) -> Node:
 
 def ordered(outputs: Iterable[Node]) -> list[Node]:
     """Every node that `outputs` depend on, once, each after its inputs."""
-    done: dict[Node, None] = {}
-    stack = list(outputs)[::-1]
-    while stack:
-        if waiting := [] if stack[-1] in done else [each for each in stack[-1].inputs if each not in done]:
-            stack += reversed(waiting)
-        else:
-            done[stack.pop()] = None
-    return list(done)
+    return post_order(outputs, lambda node: node.inputs)
 
 
 def as_nodes(function: str, nodes: Any) -> list[Node]:

@@ -16,7 +16,7 @@ from nonlin._backends.cpu.target import Target
 from nonlin._backends.cpu.vectors import Vectors, element_type
 from nonlin._backends.cpu.writer import WORD, Cell, Module, Value, Word, mangled, vector
 from nonlin._ir.expr import Expr
-from nonlin._ir.walk import INPUTS, evaluated_arguments, topological
+from nonlin._ir.walk import INPUTS, evaluated_arguments, length, topological
 from nonlin._kernels.dtypes import BFLOAT16, FLOAT32, MASK, NUMBER, DType
 from nonlin._kernels.program import Program
 
@@ -40,8 +40,8 @@ def operations(roots: Sequence[Expr]) -> list[Expr]:
 def _vectors_per_tile(program: Program, target: Target) -> int:
     """Enough independent chains to cover the latency of a polynomial; fewer for long programs, which spill."""
     registers_per_vector = max(target.lanes(program.compute.size) * 8 * program.compute.size // target.register_bits, 1)
-    length = sum(bool(expr.args) for expr in operations(program.usual))
-    return max((4 if length <= 200 else 2 if length <= 400 else 1) // registers_per_vector, 1)
+    count = length(program.usual)
+    return max((4 if count <= 200 else 2 if count <= 400 else 1) // registers_per_vector, 1)
 
 
 class _Kernel:

@@ -36,7 +36,7 @@ class Plan:
         loops = tiled(plan_loops(op, operands, out))
         if (count := len(loops.reads + loops.writes)) > MAX_SLOTS:
             raise ValueError(f"{op.name}: a kernel has at most {MAX_SLOTS} operands, got {count}")
-        self.operands, self.results = tuple(operands), loops.results
+        self.results = loops.results
         self.aliasing = Aliasing(op, [*operands, *out])
         values = (*operands, *self.results)
         sums = {access.source: values[access.source].size for access in loops.writes if access.summed}

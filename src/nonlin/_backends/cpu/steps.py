@@ -9,12 +9,13 @@ from math import prod
 from typing import Any, NamedTuple
 
 from nonlin._backends.cpu import jit
-from nonlin._backends.cpu.kernel import Port, kernel_text, operations
+from nonlin._backends.cpu.kernel import Port, kernel_text
 from nonlin._backends.cpu.native import Words, row_adder
 from nonlin._backends.cpu.routing import route
 from nonlin._backends.cpu.runtime import MAX_TASKS
 from nonlin._backends.cpu.slabs import SLAB
 from nonlin._backends.cpu.walker import BLOCK, Route, geometry, walker_text
+from nonlin._ir.walk import length
 from nonlin._kernels.dtypes import FLOAT64, DType
 from nonlin._kernels.layout import Loops, result_type
 from nonlin._kernels.op import Op, derived
@@ -92,7 +93,7 @@ def kernel_step(op: Op, lead: DType, loops: Loops, sums: dict[int, int], *, reus
     words = Words(geometry(function, loops.sizes, [access.strides for access in accesses], shares))
     if walks:
         function = _walker(routes, len(loops.sizes), packed).address("walk")
-    work = elements * (4 * len(accesses) + sum(bool(expr.args) for expr in operations(program.usual)))
+    work = elements * (4 * len(accesses) + length(program.usual))
     slots = [(access.source, access.offset) for access in accesses]
     return Step(function, elements, _chunk(elements, work, sum(sums.values())), words, slots, work, code)
 

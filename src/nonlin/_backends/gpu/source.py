@@ -9,9 +9,9 @@ from math import prod
 from typing import NamedTuple
 
 from nonlin._backends.gpu.operations import Body, Operations, type_name
-from nonlin._backends.gpu.tiling import VECTOR, Step, Tiling, length
+from nonlin._backends.gpu.tiling import VECTOR, Step, Tiling
 from nonlin._ir.expr import FALSE, ZERO, Expr, real
-from nonlin._ir.walk import evaluated_arguments, topological
+from nonlin._ir.walk import evaluated_arguments, length, topological
 from nonlin._kernels.dtypes import FLOAT64, MASK, NUMBER, DType
 from nonlin._kernels.program import Program
 

@@ -13,8 +13,7 @@ from enum import Enum
 from math import prod
 from typing import NamedTuple
 
-from nonlin._ir.expr import Expr
-from nonlin._ir.walk import evaluated_arguments, topological
+from nonlin._ir.walk import length
 from nonlin._kernels.dtypes import MASK, NUMBER, DType
 from nonlin._kernels.layout import Access, Shape
 from nonlin._kernels.program import Program
@@ -70,11 +69,6 @@ class Geometry(NamedTuple):
     programs: int
     chunks: int
     arguments: dict[str, int]  # by the names of the kernel's parameters
-
-
-def length(roots: Sequence[Expr]) -> int:
-    """How many operations it takes to compute these."""
-    return sum(bool(expr.args) for expr in topological(roots, evaluated_arguments))
 
 
 def _ceil(a: int, b: int) -> int:

@@ -135,12 +135,9 @@ class Functions:
         tail = e.times(factor if b is ZERO else factor + b)
         return select(u < 0, tail, a + tail)
 
-    def _erfc_of_magnitude(self, x: Expr) -> Expr:
-        e, ratio = self._gaussian(x, 1)
-        return e.times(const(2), e.head * ratio)
-
     def erfc(self, x: Expr) -> Expr:
-        tail = self._erfc_of_magnitude(x)
+        e, ratio = self._gaussian(x, 1)
+        tail = e.times(const(2), e.head * ratio)
         return select(x < 0, 2 - tail, tail)
 
     def erf(self, x: Expr) -> Expr:

@@ -22,7 +22,7 @@ from nonlin._backends.cpu.availability import can_compile
 from nonlin._backends.cpu.native import launcher
 from nonlin._frontends.base import Function, Site
 from nonlin._frontends.plans import remember_in
-from nonlin._frontends.shortcuts import Lines, add_launch, answer, fresh_results, listed, subjects, words
+from nonlin._frontends.shortcuts import Arrays, Lines, add_run, answer, listed, subjects
 from nonlin._frontends.torch import autograd, cpu, execute, keeping
 from nonlin._frontends.torch.context import PLAIN_TYPES, is_intercepted, is_plain
 from nonlin._frontends.torch.observer import OBSERVER
@@ -94,16 +94,11 @@ def _lines(site: Site) -> Lines:
 
 
 def _add_run(lines: Lines, site: Site, op: Op, values: Sequence[Any], args: Sequence[Any]) -> int | None:
-    """Allocate r0, r1 and so on, and launch. Returns how many those are, or None if one launch is not enough."""
+    """As `add_run`, or None if one launch is not enough."""
     plan = cpu.launch_for(op, args, [values[position] for position in site.out]).plan
     if plan.slabs:
         return None
-    given, fresh = words(lines, site, lambda position: f"a{position}"), fresh_results(site, op, plan, values)
-    if site.out and len(site.arrays) > 1:
-        lines.add(f"{lines.name(plan.aliasing.check)}(({listed(given)}))")
-    lines.add(*(f"r{index} = {lines.name(cpu.allocator(result))}()" for index, result in enumerate(fresh)))
-    add_launch(lines, launcher(), plan, cpu.TEAM, [*given, *(f"r{index}.data_ptr()" for index in range(len(fresh)))])
-    return len(fresh)
+    return add_run(lines, Arrays(launcher(), cpu.TEAM, cpu.allocator, "a{}", "r{}.data_ptr()"), site, op, plan, values)
 
 
 def _plain_run(site: Site, values: Sequence[Any], args: Sequence[Any]) -> Function | None:
