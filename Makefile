@@ -2,15 +2,28 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint bench stress test-arm test-packaging test-tensorflow gpu-check generate clean
+# Each worker has a core, so its idle threads should sleep and not spin.
+parallel = OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(1)/bin/pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+# The environments beside .venv, and what each pins. `newest` is whatever pip finds.
+PIN_torch-2.8 := 'torch==2.8.*' 'jax==0.6.0'
+PIN_torch-2.11 := 'torch==2.11.*'
+PIN_torch-newest := torch
+TORCH_TESTS := tests/pytorch tests/modules tests/gpu tests/test_calls.py tests/test_gradients.py tests/test_layouts.py \
+	tests/test_repeated_calls.py tests/test_special_values.py tests/test_training.py
+TORCH_SLICE := tests/pytorch/test_eager.py tests/pytorch/test_modes.py tests/pytorch/test_prepared.py \
+	tests/pytorch/test_private.py tests/pytorch/test_transforms.py tests/modules/test_patch.py \
+	tests/modules/test_recognition.py tests/modules/test_recompute.py tests/gpu/test_launching.py tests/test_repeated_calls.py
+JAX_TESTS := tests/frontends/test_jax.py
+
+.PHONY: demo test lint bench stress test-arm test-packaging test-tensorflow test-versions test-version-ends gpu-check generate clean
 
 demo: $(READY)
 	$(BIN)/python examples/train_digits.py
 	$(BIN)/nonlin bench relu elu softplus scaled_softplus silu mish --sizes 2^20 --peers pytorch --rounds 3
 
-# Each worker has a core, so its idle threads should sleep and not spin.
 test: $(READY)
-	OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+	$(call parallel,.venv)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -34,6 +47,18 @@ test-packaging: $(READY)
 test-tensorflow: .venv-tensorflow/.ready
 	.venv-tensorflow/bin/pytest -q tests_tensorflow
 
+test-versions: $(READY) .venv-torch-2.8/.ready .venv-torch-2.11/.ready .venv-torch-newest/.ready
+	$(call parallel,.venv-torch-2.8) $(TORCH_TESTS) $(JAX_TESTS)
+	$(call parallel,.venv-torch-2.11) $(TORCH_TESTS)
+	$(call parallel,.venv) $(TORCH_TESTS)
+	$(call parallel,.venv-torch-newest) $(TORCH_TESTS)
+	NONLIN_TORCH_FALLBACKS=all $(call parallel,.venv-torch-newest) $(TORCH_TESTS)
+
+test-version-ends: .venv-torch-2.8/.ready .venv-torch-newest/.ready
+	$(call parallel,.venv-torch-2.8) $(TORCH_SLICE) $(JAX_TESTS)
+	$(call parallel,.venv-torch-newest) $(TORCH_SLICE)
+	NONLIN_TORCH_FALLBACKS=all $(call parallel,.venv-torch-newest) $(TORCH_SLICE)
+
 gpu-check: $(READY)
 	$(BIN)/python tools/compile_gpu.py
 
@@ -42,11 +67,16 @@ generate: $(READY)
 	$(BIN)/python tools/generate_catalog.py
 
 clean:
-	rm -rf .venv .venv-tensorflow
+	rm -rf .venv .venv-tensorflow .venv-torch-*
 
 $(READY): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -r requirements-dev.txt -e .
+	touch $@
+
+.venv-torch-%/.ready: pyproject.toml requirements-versions.txt Makefile
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q --upgrade $(PIN_torch-$*) -r requirements-versions.txt -e .
 	touch $@
 
 .venv-tensorflow/.ready: pyproject.toml requirements-tensorflow.txt

@@ -1,12 +1,19 @@
+from contextlib import ExitStack
+
 import pytest
 from support.places import NumPyPlace, TorchPlace
 
 
-def _gpu_place(name, monkeypatch):
-    torch = pytest.importorskip("torch")
+def _gpu_place(name, request):
+    import torch
+
+    from nonlin._frontends.torch import devices
+
     pytest.importorskip("triton")
     if name == "interpreter":
-        monkeypatch.setattr("nonlin._frontends.torch.execute.FORCE_GPU_BACKEND", True)
+        stack = ExitStack()
+        request.addfinalizer(stack.close)
+        stack.enter_context(devices.interpreting())
         return TorchPlace()
     if not torch.cuda.is_available():
         pytest.skip("needs a GPU")
@@ -14,13 +21,13 @@ def _gpu_place(name, monkeypatch):
 
 
 @pytest.fixture(params=["numpy", "torch", "interpreter", "cuda"])
-def place(request, monkeypatch):
+def place(request):
     """Where a generic test's arrays live, and so which front end and backend it exercises."""
     on_cpu = {"numpy": NumPyPlace, "torch": TorchPlace}.get(request.param)
-    return on_cpu() if on_cpu else _gpu_place(request.param, monkeypatch)
+    return on_cpu() if on_cpu else _gpu_place(request.param, request)
 
 
 @pytest.fixture(params=["interpreter", "cuda"])
-def gpu(request, monkeypatch):
+def gpu(request):
     """The places that the GPU backend serves: CPU tensors in Triton's interpreter, and a real device."""
-    return _gpu_place(request.param, monkeypatch)
+    return _gpu_place(request.param, request)

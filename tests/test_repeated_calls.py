@@ -10,8 +10,9 @@ import torch
 from support.cases import CASES
 
 import nonlin
-from nonlin._backends.cpu.plan import Plan
 from nonlin._definition.formula import RUNTIME
+from nonlin._frontends.numpy import NumPyFrontend
+from nonlin._frontends.torch import checks
 
 CONVERSIONS = pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy], ids=["numpy", "torch"])
 
@@ -30,10 +31,11 @@ def same(a, b):
 
 
 def through_a_shortcut(call, monkeypatch):
-    for _ in range(2):
-        call()
+    """The second call, made without the checks that every other way starts with."""
+    call()
     with monkeypatch.context() as patch:
-        patch.delattr(Plan, "run")  # which every other way ends in
+        patch.setattr(checks, "tensors", None)
+        patch.setattr(NumPyFrontend, "apply", None)
         return call()
 
 
@@ -152,14 +154,13 @@ def test_tensors_without_strides_never_reach_the_check():
             nonlin.swiglu(x, other)
 
 
-@CONVERSIONS
-def test_a_shortcut_keeps_its_plan_alive(convert):
+def test_a_shortcut_keeps_its_plan_alive():
     f = nonlin.activation(lambda x: x + 1)
-    (x,) = map(convert, draws(8))
+    (x,) = draws(8)
     for _ in range(3):
         f(x)
     plans = f._formula.variant((RUNTIME,)).op.plans
-    (plan,) = (weakref.ref(each[0]) for each in plans.values())
+    (plan,) = (weakref.ref(each[0].memory[0]) for each in plans.values())
     plans.clear()
     gc.collect()
     assert plan() is not None

@@ -8,16 +8,19 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from support.ulp import same_bits
 
 import nonlin
 from nonlin._backends.gpu.plan import Launch, Plan
+from nonlin._frontends.base import Site
+from nonlin._frontends.shortcuts import Lines
+from nonlin._frontends.torch import devices, private
+from nonlin._frontends.torch.launching import add_kernel
 from nonlin._kernels.dtypes import FLOAT32
 from nonlin._kernels.layout import NUMBER, dense
 
-torch = pytest.importorskip("torch")
 triton = pytest.importorskip("triton")
-frontend = pytest.importorskip("nonlin._frontends.torch.gpu")
 
 on_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -67,7 +70,7 @@ def gpus(monkeypatch, tmp_path):
     monkeypatch.setattr("triton.compiler.compiler.max_shared_mem", lambda device: 49152)
     monkeypatch.setattr(torch.cuda, "current_device", gpus.get_current_device)
     monkeypatch.setattr(torch.cuda, "device", gpus.device)
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 700 + index, raising=False)
+    monkeypatch.setattr(private, "current_stream", lambda: lambda index: 700 + index)
     yield gpus
     for kernel in loaded.values():
         kernel.module = None  # or Triton would hand it to the real driver to unload
@@ -76,7 +79,7 @@ def gpus(monkeypatch, tmp_path):
 def test_a_launch_goes_to_the_tensors_device_and_its_current_stream(gpus):
     def call(index, length, *values):
         plan = Plan(op_of(nonlin.leaky_relu), [dense(FLOAT32, (length,), [0]), NUMBER])
-        frontend._Device(torch.device("cuda", index)).run(plan, values)
+        devices.Gpu(torch.device("cuda", index)).run(plan, values)
         assert gpus.current == 0
         return gpus.launches[-1]
 
@@ -87,11 +90,12 @@ def test_a_launch_goes_to_the_tensors_device_and_its_current_stream(gpus):
     assert call(0, 8, 68, 0.5, 128) == (0, 80, "function on 0", 700, (1, 1, 1), (68, 0.5, 128, 8), {2: 16})
 
 
-def test_a_gpu_that_triton_cannot_serve_is_declined(gpus, monkeypatch):
-    assert frontend._has_triton.__wrapped__(True)
-    monkeypatch.setattr(gpus, "get_current_target", lambda: triton.backends.compiler.GPUTarget("unheard of", 1, 32))
-    with pytest.warns(UserWarning, match="Triton cannot start"):
-        assert not frontend._has_triton.__wrapped__(True)
+def test_triton_is_tried_on_each_gpu(gpus, monkeypatch):
+    targets = [triton.backends.compiler.GPUTarget(*each) for each in (("unheard of", 1, 32), ("cuda", 90, 32))]
+    monkeypatch.setattr(gpus, "get_current_target", lambda: targets[gpus.current])
+    assert devices._gpu.__wrapped__(torch.device("cuda", 1)) is not None
+    with pytest.warns(UserWarning, match="Triton cannot start.*cuda:0"):
+        assert devices._gpu.__wrapped__(torch.device("cuda", 0)) is None
 
 
 def test_an_empty_tensor_launches_nothing(gpu, monkeypatch):
@@ -102,8 +106,10 @@ def test_an_empty_tensor_launches_nothing(gpu, monkeypatch):
 
 
 def test_tensors_on_two_devices_never_reach_a_kernel():
-    with pytest.raises(ValueError, match="one device, got cpu, meta"):
-        frontend.run(op_of(nonlin.leaky_relu), [torch.ones(3), torch.ones(3, device="meta")])
+    site, args = Site.in_order(op_of(nonlin.leaky_relu), (torch.Tensor,) * 2), [torch.ones(3), torch.ones(3)]
+    assert add_kernel(Lines([]), site, args, args) is not None
+    args[1] = args[1].to("meta")
+    assert add_kernel(Lines([]), site, args, args) is None
 
 
 def test_an_out_that_overlaps_is_refused(gpu):
@@ -115,14 +121,14 @@ def test_an_out_that_overlaps_is_refused(gpu):
 
 def test_without_triton_there_is_one_warning_and_the_portable_backend(gpu, monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
-    monkeypatch.setattr(frontend, "run", None)
-    frontend._has_triton.cache_clear()
+    monkeypatch.setattr(devices, "Gpu", None)
+    devices._gpu.cache_clear()
     x = np.linspace(-4, 4, 9, dtype=np.float32)
     try:
         with pytest.warns(UserWarning, match=r"nonlin\[triton\]") as caught:
             results = [gpu.get(f(gpu.put(x))) for f in (nonlin.silu, nonlin.gelu)]
     finally:
-        frontend._has_triton.cache_clear()
+        devices._gpu.cache_clear()
     assert len(caught) == 1
     np.testing.assert_allclose(results, [nonlin.silu(x), nonlin.gelu(x)], rtol=1e-5)
 
@@ -130,13 +136,13 @@ def test_without_triton_there_is_one_warning_and_the_portable_backend(gpu, monke
 _UNDER_THE_VARIABLE = """
 import torch, nonlin
 from nonlin._backends.gpu import listing
-from nonlin._frontends.torch import execute
+from nonlin._frontends.torch import devices
 from nonlin._kernels.dtypes import BFLOAT16
 
 x, alpha = torch.linspace(-9, 9, 96).view(4, 24).bfloat16(), torch.linspace(0.5, 2, 24)
 expected = nonlin.snake.grad(x, x, alpha, wrt=("x", "alpha"))
-execute.FORCE_GPU_BACKEND = True
-assert all(map(torch.equal, nonlin.snake.grad(x, x, alpha, wrt=("x", "alpha")), expected))
+with devices.interpreting():
+    assert all(map(torch.equal, nonlin.snake.grad(x, x, alpha, wrt=("x", "alpha")), expected))
 op = nonlin.silu._formula.variant(nonlin.silu._formula.usual_selectors()).op
 assert "div.rn.f32" in listing.assembly(op, BFLOAT16, "sm_90")
 """

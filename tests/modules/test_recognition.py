@@ -297,3 +297,39 @@ def test_calls_that_only_one_side_accepts_go_pytorchs_way():
     assert torch.equal(twin(input=X.clone()), X.relu())
     with pytest.raises(RuntimeError, match="leaf Variable"):
         twin(X.clone().requires_grad_())
+
+
+class Optional(nn.Module):
+    def forward(self, x):
+        return F.silu(x) if hasattr(self, "inplace") else F.gelu(x)
+
+
+@pytest.mark.parametrize("error", [AttributeError, TypeError, KeyError])
+@pytest.mark.parametrize(
+    "place", ["purity._read", "tracing.Route.record", "tracing.follow", "guards.fingerprint", "algebra.call"]
+)
+def test_an_error_of_nonlins_own_is_raised_and_not_reported_as_a_skip(place, error, monkeypatch):
+    def broken(*_):
+        raise error("a fault in nonlin")
+
+    monkeypatch.setattr(f"nonlin.torch._patching.{place}", broken)
+    with pytest.raises(error, match="a fault in nonlin"):
+        nt.patch(type("OptionalGELU", (Optional,), {})())
+
+
+def test_an_error_of_the_modules_own_is_reported():
+    class BrokenGELU(nn.Module):
+        def forward(self, x):
+            return F.gelu(x) * self.missing
+
+    class SteppingGELU(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: F.gelu(x))
+
+    class WrappedGELU(nn.Module):
+        def forward(self, x):
+            return SteppingGELU.apply(x)
+
+    assert [entry.detail for entry in nt.patch(nn.Sequential(BrokenGELU(), WrappedGELU())).skipped] == [
+        "it cannot be traced on one tensor (AttributeError)",
+        "it has a backward pass of its own",
+    ]

@@ -13,7 +13,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import nonlin
-from nonlin._frontends.torch import eager, execute, portable
+from nonlin._frontends.torch import devices, portable
 
 each_pair = pytest.mark.parametrize("pair", PAIRS, ids=str)
 
@@ -128,8 +128,7 @@ def test_a_kernels_mask_meets_a_gradient_of_a_subclass():
 def test_a_host_that_cannot_compile(monkeypatch):
     calls, run = [], portable.run
     monkeypatch.setattr(portable, "run", lambda *args: calls.append(args[0].name) or run(*args))
-    for module in (execute, eager):
-        monkeypatch.setattr(module, "can_compile", lambda: False)
+    monkeypatch.setattr(devices, "can_compile", lambda: False)
     leaky_relu = nonlin.activation(nonlin.leaky_relu)  # a copy, which has no kernels yet
     x = torch.randn(2, 3, 5, 7).contiguous(memory_format=torch.channels_last)
     for _ in range(2):

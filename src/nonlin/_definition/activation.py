@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import inspect
 import sys
 from collections.abc import Mapping, Sequence
@@ -13,7 +14,7 @@ from nonlin._definition.arguments import Pattern, variant_of
 from nonlin._definition.calls import Call, Resolver
 from nonlin._definition.derivatives import ORDER, G, Wrt, request
 from nonlin._definition.formula import Formula
-from nonlin._definition.routes import Choice, add_route, on_inputs, site_of, writing
+from nonlin._definition.routes import Choice, by_new_route, site_of
 from nonlin._frontends.keras_config import SavedByName
 from nonlin._ir import tracing
 from nonlin._ir.expr import Expr, apply, real
@@ -51,7 +52,7 @@ class Activation(SavedByName):
         return pickling.reduced(self)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if _is_compiling():
+        if "torch._dynamo" in sys.modules and _is_compiling():
             return self._compiled("__call__", args, kwargs)
         if kwargs:
             values = (*args, *kwargs.values())
@@ -67,7 +68,7 @@ class Activation(SavedByName):
         return function(*values) if function else self._first_call(key, args, kwargs)
 
     def _first_call(self, key: Any, args: tuple[Any, ...], written: Mapping[str, Any]) -> Any:
-        """Check the call and make it. Where its arguments need no converting, the next like it takes a shortcut."""
+        """Make a call that has no route. One whose arguments need no converting leaves a route for the next."""
         proxy, given = getattr(sys.modules.get("torch.fx"), "Proxy", ()), (*args, *written.values())
         for value in given:
             if issubclass(type(value), proxy):  # torch.fx gets one node, as for PyTorch's own functions
@@ -86,21 +87,17 @@ class Activation(SavedByName):
             self._check_save(op, save)
         if inplace and (out is not None or 0 in pattern.foreign):
             raise ValueError(f"{op.name}: inplace=True writes into {op.names[0]}, so it takes an array and no out")
+        if call.is_repeatable:
+            site = site_of(call, op, range(len(call.args)), args, written)
+            if out is None:
+                site = site._replace(out=site.inputs[:1] if inplace else (), is_activation=True, save=save)
+            return by_new_route(self._routes, key, given, frontend, site)
         if call.variant.draws:
             call.args.extend(self._draw(call))
         if out is None:
             result = frontend.activate(op, call.args, save, inplace)
         else:
             (result,) = frontend.apply(op, call.args, (out,))
-        if call.is_repeatable:
-            site = site_of(call, op, range(len(call.args)), args, written)
-            if out is None:
-                kinds = [type(values[k]) for k in pattern.runtime]
-                long_way = on_inputs(site, frontend.prepare(op, kinds, save, inplace))
-                site = site._replace(out=site.inputs[:1] if inplace else (), is_activation=True, save=save)
-            else:
-                long_way = writing(site)
-            add_route(self._routes, key, given, site, long_way)
         return result[()] if pattern.scalar and out is None else result
 
     def _compiled(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any], **options: Any) -> Any:
@@ -116,7 +113,7 @@ class Activation(SavedByName):
         `wrt` names the arguments: a string gives an array and a tuple a tuple. The default is the data inputs. Each
         gradient has its argument's shape, summed over the axes along which that was broadcast.
         """
-        if _is_compiling():
+        if "torch._dynamo" in sys.modules and _is_compiling():
             return self._compiled("grad", (g, *args), kwargs, wrt=wrt, out=out, precision=precision)
         return self._derived("grad", args, {**kwargs, G: g, "wrt": wrt, "out": out, "precision": precision})
 
@@ -125,7 +122,7 @@ class Activation(SavedByName):
         **kwargs: Any,
     ) -> Any:  # fmt: skip
         """As `grad`, with the output `y` in place of x. ValueError where the output does not determine the gradient."""
-        if _is_compiling():
+        if "torch._dynamo" in sys.modules and _is_compiling():
             return self._compiled("grad_from_output", (g, y, *args), kwargs, wrt=wrt, out=out, precision=precision)
         options = {G: g, "wrt": wrt, "out": out, "precision": precision}
         return self._derived("grad_from_output", (y, *args), {**kwargs, **options})
@@ -135,7 +132,7 @@ class Activation(SavedByName):
         **kwargs: Any,
     ) -> Any:  # fmt: skip
         """The derivative of this order along each argument in `wrt`, element by element: nothing is summed."""
-        if _is_compiling():
+        if "torch._dynamo" in sys.modules and _is_compiling():
             return self._compiled("derivative", args, kwargs, order=order, wrt=wrt, out=out, precision=precision)
         if isinstance(order, bool) or not hasattr(order, "__index__"):
             raise TypeError(f"{self.__name__}: order must be an integer, got {order!r}")
@@ -151,17 +148,11 @@ class Activation(SavedByName):
         route = self._routes.get(key := (f".{method}", *written, *map(type, given)))
         if function := route if type(route) is not Choice else route.find(given):
             return function(*given)
-        asked, count, keywords = request(self._resolver, method, args, written), len(args), tuple(written)
-        result = asked.answer()
-
-        def long_way(*values: Any) -> Any:
-            kwargs = dict(zip(keywords, values[count:], strict=True))
-            return request(self._resolver, method, values[:count], kwargs).answer()
-
-        if asked.is_repeatable:
-            site = site_of(asked.call, asked.op, asked.inputs, args, written)._replace(several=type(result) is tuple)
-            add_route(self._routes, key, given, site, long_way)
-        return result
+        asked = request(self._resolver, method, args, written)
+        if not asked.is_repeatable:
+            return asked.answer()
+        site = site_of(asked.call, asked.op, asked.inputs, args, written)._replace(several=asked.is_several)
+        return by_new_route(self._routes, key, given, asked.call.frontend, site)
 
     def _inline(self, pattern: Pattern, values: Sequence[Any]) -> Expr:
         """Called inside another formula. The trace is on variables of its own, so that what it declares about one
@@ -198,11 +189,21 @@ class Activation(SavedByName):
 
 def _is_compiling() -> Any:
     """Whether torch.compile is reading this code, or has skipped this frame and would read those that it calls."""
-    loaded = sys.modules  # quicker than the attributes of torch
-    return "torch._dynamo" in loaded and (
-        loaded["torch.compiler"].is_dynamo_compiling()
-        or loaded["torch._C._dynamo.eval_frame"].get_eval_frame_callback()
-    )
+    try:
+        return sys.modules["torch.compiler"].is_dynamo_compiling() or _are_frames_exposed()
+    except (AttributeError, KeyError):  # a PyTorch that is too old, as the first tensor will be told
+        return False
+
+
+def _are_frames_exposed() -> Any:
+    """The first call loads the real one, out of Dynamo's sight."""
+    load = sys.modules["torch.compiler"].disable(importlib.import_module)
+    try:
+        found = load("nonlin._frontends.torch.private").frames.are_exposed
+    except ImportError:
+        found = bool
+    globals()["_are_frames_exposed"] = found
+    return found()
 
 
 def _public_signature(signature: inspect.Signature) -> inspect.Signature:

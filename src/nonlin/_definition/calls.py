@@ -19,7 +19,9 @@ class Call(NamedTuple):
     @property
     def is_repeatable(self) -> bool:
         """Whether another call with values of the same types could hand them to the front end as they are."""
-        return not (self.pattern.numbers or self.pattern.foreign or self.variant.draws)
+        pattern, defaults = self.pattern, self.formula.defaults
+        has_array_default = any(self.values[k] is each and hasattr(each, "shape") for k, each in enumerate(defaults))
+        return not (pattern.numbers or pattern.foreign or self.variant.draws or has_array_default)
 
 
 class Resolver:

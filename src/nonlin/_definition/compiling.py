@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from nonlin._definition.handles import BY_HANDLE
+from nonlin._frontends.torch.private import never_compiled
 
 _CONSTANT: dict[type, type] = {torch.SymFloat: float, torch.SymInt: int, torch.SymBool: bool}
 
@@ -26,6 +27,7 @@ def _constant(value: Any) -> Any:
     return _CONSTANT[type(value)](value) if type(value) in _CONSTANT else value
 
 
+@never_compiled
 def _run(handle: str, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return getattr(BY_HANDLE[handle], method)(*args, **kwargs)
 

@@ -21,8 +21,13 @@ class Request(NamedTuple):
 
     @property
     def is_repeatable(self) -> bool:
-        one_out = type(self.out) is not tuple and not self.call.pattern.channelwise
+        one_out = type(self.out) is not tuple and len(self.op.outputs) == 1 and not self.call.pattern.channelwise
         return self.call.is_repeatable and (self.out is None or one_out)
+
+    @property
+    def is_several(self) -> bool:
+        """Whether the answer is a tuple."""
+        return not isinstance(self.wrt, str) and (self.wrt is not None or len(self.op.outputs) > 1)
 
     def answer(self) -> Any:
         """A channelwise parameter has been reshaped to broadcast, and its gradient is reshaped back."""
@@ -50,7 +55,7 @@ class Request(NamedTuple):
         elif not given:
             results = [result[()] for result in results] if call.pattern.scalar else results
             results = [reshape(result, (-1,)) if k in flat else result for k, result in enumerate(results)]
-        return results[0] if isinstance(self.wrt, str) or (self.wrt is None and len(results) == 1) else tuple(results)
+        return tuple(results) if self.is_several else results[0]
 
 
 def request(resolver: Resolver, method: str, args: tuple[Any, ...], written: Mapping[str, Any]) -> Request:

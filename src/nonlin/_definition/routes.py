@@ -11,7 +11,7 @@ from typing import Any
 
 from nonlin._definition.calls import Call
 from nonlin._definition.derivatives import G
-from nonlin._frontends.base import Function, Site
+from nonlin._frontends.base import Frontend, Function, Site
 from nonlin._kernels.op import Op
 
 
@@ -33,13 +33,15 @@ class Choice:
             self._functions[self._selectors(values)] = function
 
 
-def add_route(routes: dict[Any, Any], key: Any, values: Sequence[Any], site: Site, long_way: Function) -> None:
-    """Lead calls with this key to the front end's shortcut. Options select among them, but None cannot vary."""
-    function, passed = site.frontend.shortcut(site, long_way), (*site.inputs, *site.out)
+def by_new_route(routes: dict[Any, Any], key: Any, values: Sequence[Any], frontend: Frontend, site: Site) -> Any:
+    """Make a call, and lead those with its key the same way. Options select among them, but None cannot vary."""
+    function, passed = frontend.prepare(site), (*site.inputs, *site.out)
+    result = function(*values)
     if selectors := [index for index, value in enumerate(values) if index not in passed and value is not None]:
         routes.setdefault(key, Choice(selectors)).add(values, function)
     else:
         routes[key] = function
+    return result
 
 
 def site_of(call: Call, op: Op, inputs: Iterable[int], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Site:
@@ -49,7 +51,6 @@ def site_of(call: Call, op: Op, inputs: Iterable[int], args: Sequence[Any], kwar
     written = {name: index for index, name in enumerate((*names[: len(args)], *kwargs))}
     omitted = [k for k in dict.fromkeys(order) if names[k] not in written]
     return Site(
-        call.frontend,
         op,
         kinds=tuple(map(type, (*args, *kwargs.values()))),
         constants=tuple(formula.defaults[k] for k in omitted),
@@ -57,15 +58,3 @@ def site_of(call: Call, op: Op, inputs: Iterable[int], args: Sequence[Any], kwar
         out=() if kwargs.get("out") is None else (written["out"],),
         channelwise=tuple(index for index, k in enumerate(order) if k in pattern.channelwise),
     )
-
-
-def on_inputs(site: Site, function: Function) -> Function:
-    """A function of the call's values, from one of the op's inputs."""
-    if site.inputs == (*range(len(site.kinds)),) and not site.channelwise:
-        return function
-    return lambda *given: function(*site.arguments(given))
-
-
-def writing(site: Site) -> Function:
-    """The long way for an activation's call with `out`."""
-    return lambda *given: site.frontend.apply(site.op, site.arguments(given), (given[site.out[0]],))[0]

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
+from nonlin._kernels.layout import Operand
 from nonlin._kernels.op import Op
 
 Function = Callable[..., Any]
@@ -14,34 +16,60 @@ Function = Callable[..., Any]
 class Site(NamedTuple):
     """How the values of a call, in the order in which the caller wrote them, reach an op."""
 
-    frontend: Frontend
     op: Op
     kinds: tuple[type, ...]
-    constants: tuple[Any, ...]  # numbers and layouts, which count as further values
+    constants: tuple[Any, ...]  # numbers, which count as further values
     inputs: tuple[int, ...]  # the position of each of the op's inputs
     out: tuple[int, ...] = ()  # the position of each array that is written into
     channelwise: tuple[int, ...] = ()  # the op's inputs that `Frontend.along_channels` has yet to shape
     several: bool = False  # the answer is a tuple
-    is_activation: bool = False  # as opposed to a gradient or a derivative
+    is_activation: bool = False  # as opposed to a gradient, a derivative or a call with `out`
     save: str | None = None
+    anchors: tuple[int, ...] = ()  # arrays that the op does not read, on which autodiff takes its results to depend
+    is_inner: bool = False  # a part of another call, as a backward pass is
+
+    @classmethod
+    def in_order(cls, op: Op, kinds: tuple[type, ...]) -> Site:
+        """For the op's inputs, then any outs."""
+        count = len(op.inputs)
+        return cls(op, kinds, (), tuple(range(count)), tuple(range(count, len(kinds))), several=True)
 
     @property
     def names(self) -> list[str]:
         return [f"v{position}" for position in range(len(self.kinds))]
 
     @property
-    def arrays(self) -> list[int]:
-        """Their positions, that of the op's first input first."""
-        given = [position for position in (*self.inputs, *self.out) if position < len(self.kinds)]
-        return [position for position in dict.fromkeys(given) if not issubclass(self.kinds[position], float | int)]
+    def addresses(self) -> list[str]:
+        """Names for those of the arrays."""
+        return [f"a{position}" for position in self.arrays]
 
-    def arguments(self, values: Sequence[Any]) -> list[Any]:
-        """The op's inputs."""
-        available = (*values, *self.constants)
-        args = [available[position] for position in self.inputs]
-        for k in self.channelwise:
-            args[k] = self.frontend.along_channels(args[k], args[0], f"{self.op.name}: {self.op.names[k]}")
-        return args
+    def _passed(self, kinds: Any, wanted: bool = True) -> list[int]:
+        given = [position for position in dict.fromkeys((*self.inputs, *self.out)) if position < len(self.kinds)]
+        return [position for position in given if issubclass(self.kinds[position], kinds) is wanted]
+
+    @property
+    def arrays(self) -> list[int]:
+        """Their positions, in the order of the op's inputs."""
+        return self._passed((float, int, Operand), wanted=False)
+
+    @property
+    def numbers(self) -> list[int]:
+        return self._passed((float, int))
+
+    @property
+    def layouts(self) -> list[int]:
+        """The positions of those that stand in for arrays."""
+        return self._passed(Operand)
+
+    def targets(self, values: Sequence[Any]) -> list[Any]:
+        """The arrays that were given as `out`."""
+        return [] if self.is_activation else [values[position] for position in self.out]
+
+
+def flat_results(site: Site, values: Sequence[Any]) -> list[int]:
+    """The gradient of a channelwise parameter has the shape in which that was given. These are 1-D."""
+    models = {j: values[site.inputs[k]] for j, k in enumerate(site.op.like) if k is not None and k in site.channelwise}
+    return [j for j, model in models.items() if len(getattr(model, "shape", ())) == 1]
 
 
 class Frontend(ABC):
@@ -65,13 +93,29 @@ class Frontend(ABC):
         """An activation's one result. `save` says what autodiff is to keep."""
         return self.apply(op, args, args[:1] if inplace else ())[0]
 
-    def prepare(self, op: Op, kinds: Sequence[type], save: str | None, inplace: bool) -> Function:
-        """`activate` as a function of arguments of these types, which later calls go straight to."""
-        return lambda *args: self.activate(op, args, save, inplace)
+    def prepare(self, site: Site) -> Function:
+        """The calls at a site, as a function of their values. The first and all later ones go straight to it."""
+        return partial(self.unprepared, site)
 
-    def shortcut(self, site: Site, long_way: Function) -> Function:
-        """A quicker equal of `long_way`, which takes a call's values as they were written, if there is one."""
-        return long_way
+    def unprepared(self, site: Site, *values: Any) -> Any:
+        args = self.arguments(site, values)
+        if site.is_activation:
+            return self.activate(site.op, args, site.save, bool(site.out))
+        return self.answer(site, values, self.apply(site.op, args, site.targets(values)))
+
+    def arguments(self, site: Site, values: Sequence[Any]) -> list[Any]:
+        """The op's inputs."""
+        available = (*values, *site.constants)
+        args = [available[position] for position in site.inputs]
+        for k in site.channelwise:
+            args[k] = self.along_channels(args[k], args[0], f"{site.op.name}: {site.op.names[k]}")
+        return args
+
+    def answer(self, site: Site, values: Sequence[Any], results: Sequence[Any]) -> Any:
+        """The op's results as the caller gets them."""
+        flat = flat_results(site, values)
+        shaped = tuple(self.reshape(result, (-1,)) if k in flat else result for k, result in enumerate(results))
+        return shaped if site.several else shaped[0]
 
     def uniform(self, op: Op, x: Any, low: Any, high: Any) -> Any:
         """Draws in the shape of x, from the library's own generator."""

@@ -3,7 +3,7 @@
 import ctypes
 import numbers
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from nonlin._frontends import numpy_subclasses, requirements
 from nonlin._frontends.base import Frontend, Function, Site
 from nonlin._frontends.numpy_library import NUMPY, element_type, numpy_dtype
 from nonlin._frontends.plans import remember, remember_in
-from nonlin._frontends.shortcuts import Arrays, Lines, add_run, answer, listed, subjects
+from nonlin._frontends.shortcuts import Arrays, Lines, add_launch, add_results, answer, listed, subjects
 from nonlin._kernels import dtypes
 from nonlin._kernels.aliasing import Aliasing
 from nonlin._kernels.layout import NUMBER, Operand, axis_order, check_out, results_of
@@ -35,9 +35,10 @@ def _addresses(values: Sequence[Any]) -> list[Any]:
 
 def _key(values: Sequence[Any]) -> tuple[Any, ...]:
     """No plan is ever stored for a subclass."""
-    return tuple(
-        [(each.dtype, each.shape, each.strides) if type(each) is np.ndarray else type(each) for each in values]
-    )
+    key: list[Any] = []
+    for each in values:
+        key += (each.dtype, each.shape, each.strides) if type(each) is np.ndarray else (type(each),)
+    return tuple(key)
 
 
 def _operand(value: Any, label: str) -> Operand:
@@ -46,6 +47,7 @@ def _operand(value: Any, label: str) -> Operand:
     return Operand(element_type(value.dtype, label), value.shape, value.strides)
 
 
+@lru_cache(maxsize=64)  # a plan and its shortcut share one
 def _allocator(result: Operand) -> Callable[[], Any]:
     """NumPy itself asks for huge pages for large arrays."""
     dtype, order = numpy_dtype(result.dtype), axis_order(result.shape, result.strides)
@@ -113,7 +115,7 @@ class NumPyFrontend(Frontend):
         if out:
             _check_writable(op, out)
             given = (*args, *out)
-        found = op.plans.get(key := _key(given))
+        found: Any = op.plans.get(key := _key(given))
         if found is None:
             if any(map(numpy_subclasses.is_subclassed, given)):
                 return numpy_subclasses.apply(self, op, args, out)
@@ -121,8 +123,8 @@ class NumPyFrontend(Frontend):
             if any(map(_is_swapped, given)) or not can_compile():
                 return self._apply_indirectly(op, args, out)
             plan = Plan(op, operands, targets)
-            found = remember(op, key, (plan, [*map(_allocator, plan.results)]))
-        plan, allocators = found
+            found = remember(op, key, (plan, *map(_allocator, plan.results)))
+        plan, *allocators = found
         if op.requirements:
             requirements.check(op, args, plan.results[0].dtype is dtypes.FLOAT64, NUMPY)
         results = out or [allocate() for allocate in allocators]
@@ -132,36 +134,33 @@ class NumPyFrontend(Frontend):
         plan.run(values, self._team)
         return results
 
-    def shortcut(self, site: Site, long_way: Function) -> Function:
+    def prepare(self, site: Site) -> Function:
         """The key has the arrays' layouts, and the numbers on which the call's validity depends."""
-        arrays, deciding = site.arrays, subjects(site)
+        long_way, arrays, deciding = super().prepare(site), site.arrays, subjects(site)
         if any(site.kinds[position] is not np.ndarray or position in deciding for position in arrays):
             return long_way
         known: dict[Any, Function] = {}
 
         def learn(key: Any, *values: Any) -> Any:
             result = long_way(*values)
-            found = site.op.plans.get(_key([*site.arguments(values), *(values[position] for position in site.out)]))
+            found = site.op.plans.get(
+                _key([*self.arguments(site, values), *(values[position] for position in site.out)])
+            )
             if found is not None and not found[0].slabs:
                 remember_in(known, key, self._run(site, found[0], values))
             return result
 
         lines, given = Lines(site.names), listed(site.names)
         key = listed(f"v{k}.dtype, v{k}.shape, v{k}.strides" for k in arrays) + listed(f"v{k}" for k in deciding)
-        lines.add(
-            f"run = {lines.name(known)}.get(key := ({key}{listed(f'v{k}.flags.writeable' for k in site.out)}))",
-            f"return run({given}) if run else {lines.name(learn)}(key, {given})",
-        )
-        return lines.function()
+        writable = listed(f"v{k}.flags.writeable" for k in site.out)
+        lines.add(f"run = {lines.name(known)}.get(key := ({key}{writable}))")
+        return lines.returning(f"run({given}) if run else {lines.name(learn)}(key, {given})")
 
     def _run(self, site: Site, plan: Plan, values: Sequence[Any]) -> Function:
-        lines, arrays = (
-            Lines(site.names),
-            Arrays(launcher(_DATA_OFFSET), self._team, _allocator, "v{}", "r{}", _addresses),
-        )
-        fresh = add_run(lines, arrays, site, site.op, plan, values)
-        lines.add(f"return {answer(site, fresh)}")
-        return lines.function()
+        lines = Lines(site.names)
+        words, results = add_results(lines, Arrays(_allocator, "v{}", "r{}", _addresses), site, plan, values)
+        add_launch(lines, launcher(_DATA_OFFSET), self._team, plan, words)
+        return lines.returning(answer(site, results))
 
     def _apply_indirectly(self, op: Op, args: Sequence[Any], out: Sequence[Any]) -> Sequence[Any]:
         """For what kernels cannot read: the other byte order, or any array on a host that cannot run them."""

@@ -6,7 +6,7 @@ from nonlin._kernels.op import Op
 
 T = TypeVar("T")
 
-_MOST = 512  # for each op; a program with ever new shapes would otherwise grow without end
+_MOST = 8192  # for each op; a program with ever new shapes would otherwise grow without end
 
 
 def remember(op: Op, key: tuple[Any, ...], plan: T) -> T:
@@ -15,7 +15,9 @@ def remember(op: Op, key: tuple[Any, ...], plan: T) -> T:
 
 
 def remember_in(plans: dict[Any, T], key: Any, plan: T) -> T:
+    """A full memory loses a few plans of every age. Losing the oldest would fail a cycle that is one step too long."""
     if len(plans) >= _MOST:
-        plans.clear()
+        for old in list(plans)[::16]:
+            plans.pop(old, None)
     plans[key] = plan
     return plan

@@ -25,7 +25,7 @@ ENTRIES = [
     Entry("xarray", ("DataArray", "Dataset", "Variable"), "nonlin._frontends.xarray"),
     Entry("pandas", ("DataFrame", "Series"), "nonlin._frontends.pandas"),
     Entry("keras", ("Variable",), "nonlin._frontends.keras"),
-    Entry("torch", ("Tensor",), "nonlin._frontends.torch"),
+    Entry("torch", ("Tensor",), "nonlin._frontends.torch.frontend"),
     Entry("jax", ("Array", "core.Tracer"), "nonlin._frontends.jax"),
     Entry("tensorflow", ("Tensor", "Variable"), "nonlin._frontends.tensorflow"),
     Entry("dask.array", ("Array",), "nonlin._frontends.dask"),

@@ -1,8 +1,8 @@
 """Straight-line Python for a call like an earlier one.
 
-A small kernel takes less time than one loop over a call's arguments. So the front ends that run CPU kernels write the
-few lines that a particular call needs. Those lines decide nothing: the first call of each layout goes the long way,
-through every check, and so does anything out of the ordinary. They hold numbered names only, and no text of a user's.
+A small kernel takes less time than one loop over a call's arguments. So the front ends that run kernels write the few
+lines that a particular call needs. Those lines decide nothing: they are written once a call with the same layouts has
+passed every check. They hold numbered names only, and no text of a user's.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -11,16 +11,16 @@ from typing import Any, NamedTuple
 
 from nonlin._backends.cpu.plan import Plan, Team
 from nonlin._frontends import requirements
-from nonlin._frontends.base import Function, Site
+from nonlin._frontends.base import Function, Site, flat_results
 from nonlin._kernels.layout import Operand
-from nonlin._kernels.op import Op
 
 
 class Lines:
     """The body of a function, and the objects that it refers to."""
 
     def __init__(self, parameters: Iterable[str]) -> None:
-        self._lines = [f"def shortcut({listed(parameters)}):"]
+        self.parameters = [*parameters]
+        self._lines: list[str] = []
         self._objects: list[Any] = []
 
     def name(self, value: Any) -> str:
@@ -30,8 +30,11 @@ class Lines:
     def add(self, *lines: str) -> None:
         self._lines += [f"    {line}" for line in lines]
 
-    def function(self) -> Function:
-        made: Function = _factory(len(self._objects), tuple(self._lines))(*self._objects)
+    def returning(self, value: str) -> Function:
+        self.add(f"return {value}")
+        made: Function = _factory(len(self._objects), (f"def shortcut({listed(self.parameters)}):", *self._lines))(
+            *self._objects
+        )
         return made
 
 
@@ -57,45 +60,40 @@ def subjects(site: Site) -> list[int]:
 class Arrays(NamedTuple):
     """How one library's arrays reach a kernel."""
 
-    launch: Function
-    team: Team
     allocator: Callable[[Operand], Function]
-    given: str  # what `launch` takes for the caller's array at position {}
+    given: str  # what a launch takes for the caller's array at position {}
     fresh: str  # and for result {}
     addresses: Function | None = None  # of those things, unless they are addresses
 
 
-def add_run(lines: Lines, arrays: Arrays, site: Site, op: Op, plan: Plan, values: Sequence[Any]) -> int:
-    """Check any out, allocate r0, r1 and so on, and launch. Returns how many results have been allocated."""
-    constants = [lines.name(0 if isinstance(each, Operand) else each) for each in site.constants]
-    names, positions = [*site.names, *constants], site.arrays
-    words = [arrays.given.format(k) if k in positions else names[k] for k in (*site.inputs, *site.out)]
+def add_results(
+    lines: Lines, arrays: Arrays, site: Site, plan: Any, values: Sequence[Any]
+) -> tuple[list[str], list[str]]:
+    """Check any out, and allocate the other results. Returns what a launch takes, and the names of all the results."""
+    names, positions, layouts = [*site.names, *map(lines.name, site.constants)], site.arrays, site.layouts
+    words = [arrays.given.format(k) if k in positions else "0" if k in layouts else names[k] for k in site.inputs]
+    words += map(arrays.given.format, site.out)
     if site.out and len(positions) > 1:
         convert = lines.name(arrays.addresses) if arrays.addresses else ""
         lines.add(f"{lines.name(plan.aliasing.check)}({convert}(({listed(words)})))")
-    fresh = _fresh_results(site, op, plan, values)
-    for index, result in enumerate(fresh):
-        lines.add(f"r{index} = {lines.name(arrays.allocator(result))}()")
+    results, flat = [names[position] for position in site.out], flat_results(site, values)
+    for index, result in [*enumerate(plan.results)][len(site.out) :]:
+        layout = Operand(result.dtype, (result.size,), (result.dtype.size,)) if index in flat else result
+        lines.add(f"r{index} = {lines.name(arrays.allocator(layout))}()")
         words.append(arrays.fresh.format(index))
+        results.append(f"r{index}")
+    return words, results
+
+
+def add_launch(lines: Lines, launcher: Function, team: Team, plan: Plan, words: Sequence[str]) -> None:
+    """For a CPU plan without slabs."""
     members = "1, 0"
     if plan.threads > 1:
-        lines.add(f"threads, team = {lines.name(arrays.team.assemble)}({lines.name(plan.threads)})")
+        lines.add(f"threads, team = {lines.name(team.assemble)}({lines.name(plan.threads)})")
         members = "threads, team"
-    # Naming the plan, and not just its address, keeps it alive.
-    lines.add(f"{lines.name(arrays.launch)}({lines.name(plan)}.address, {members}, {listed(words)})")
-    return len(fresh)
+    # Taking the address from a pair keeps the memory behind it alive.
+    lines.add(f"{lines.name(launcher)}({lines.name((plan.address, plan.memory))}[0], {members}, {listed(words)})")
 
 
-def _fresh_results(site: Site, op: Op, plan: Plan, values: Sequence[Any]) -> list[Operand]:
-    """Those to allocate. The gradient of a channelwise parameter has the shape in which that was given."""
-    results = list(plan.results)
-    for index, (like, result) in enumerate(zip(op.like, plan.results, strict=True)):
-        if like is not None and like in site.channelwise and values[site.inputs[like]].ndim == 1:
-            results[index] = Operand(result.dtype, (result.size,), (result.dtype.size,))
-    return results[len(site.out) :]
-
-
-def answer(site: Site, fresh: int) -> str:
-    """The results: the outs, then those that have been allocated as r0, r1 and so on."""
-    results = [*(site.names[position] for position in site.out), *(f"r{index}" for index in range(fresh))]
+def answer(site: Site, results: Sequence[str]) -> str:
     return f"({listed(results)})" if site.several else results[0]

@@ -53,8 +53,10 @@ def _overlaps_itself(operand: Operand) -> bool:
 class Aliasing:
     """Checks the addresses of one call, for operands of known layouts. `operands` are the inputs, then the outs."""
 
+    __slots__ = ("_op", "_operands", "_pairs")
+
     def __init__(self, op: Op, operands: Sequence[Operand]) -> None:
-        self._op, self._operands = op, operands
+        self._op, self._operands = op, operands if len(operands) > len(op.inputs) else ()
         arrays = [k for k, operand in enumerate(operands) if operand.size and operand.dtype.kind != "number"]
         outs = [k for k in arrays if k >= len(op.inputs)]
         for k in outs:

@@ -5,6 +5,7 @@ from nonlin._extras import optional as _optional
 
 _optional("torch", "torch", "nonlin.torch")
 
+from nonlin._frontends import torch as _frontend  # noqa: F401 (it checks the version)
 from nonlin.torch._additional import (
     XIELU,
     GeGLU,

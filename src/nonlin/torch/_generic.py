@@ -119,7 +119,7 @@ class ActivationModule(WithOptions):
 
     def __getattr__(self, name: str) -> Any:
         """A positive parameter reads as its value."""
-        if f"raw_{name}" in self.__dict__.get("_parameters", ()):
+        if self.__dict__.get("_learned", {}).get(name, {}).get("positive"):
             return kept_positive(getattr(self, f"raw_{name}"))
         return super().__getattr__(name)
 

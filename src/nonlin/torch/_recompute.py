@@ -5,17 +5,15 @@ from __future__ import annotations
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from nonlin._frontends.torch.execute import execute
-from nonlin._frontends.torch.observer import OBSERVER
-from nonlin._kernels.op import Op
-from nonlin._kernels.saving import Scheme
+from nonlin._frontends.torch import private
+from nonlin._frontends.torch.recording import OBSERVER
 
 _MOST_INPUTS = 32  # tensors that one activation saves; with more, its output is kept as usual
 
@@ -24,13 +22,13 @@ class _Kept:
     """A saved tensor. Autograd leaves the check for in-place changes to whoever installs hooks."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._tensor, self._version = tensor.detach(), tensor._version
+        self._tensor, self._saved_at = tensor.detach(), private.saving.version(tensor)
 
     def unpack(self) -> Tensor:
-        if self._tensor._version != self._version:
+        if not private.saving.is_at(self._tensor, self._saved_at):
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an inplace operation: "
-                f"a {self._tensor.dtype} tensor is at version {self._tensor._version}; expected version {self._version}"
+                f"a {self._tensor.dtype} tensor has changed since version {self._saved_at}"
             )
         return self._tensor
 
@@ -51,10 +49,11 @@ class _Delegated:
 
 
 class _Recipe(NamedTuple):
-    op: Op
+    function: Callable[..., Tensor]
     args: Sequence[Any]  # numbers and saved tensors
+    dtype: torch.dtype
     strides: tuple[int, ...]
-    version: int
+    version: Any
 
 
 class _Recomputed(NamedTuple):
@@ -66,9 +65,9 @@ class _Recomputed(NamedTuple):
     offset: int
 
     def unpack(self) -> Tensor:
-        op, args, strides, _ = self.recipe
+        function, args, _, strides, _ = self.recipe
         with torch.no_grad():
-            y = execute(op, [arg.unpack() if isinstance(arg, _Kept | _Delegated) else arg for arg in args])[0]
+            y = function(*[arg.unpack() if isinstance(arg, _Kept | _Delegated) else arg for arg in args])
             if y.stride() != strides:  # other hooks may give an input back in another layout
                 y = y.new_empty_strided(y.shape, strides).copy_(y)
             return y.as_strided(self.shape, self.strides, self.offset)
@@ -78,29 +77,63 @@ def _unpack(saved: _Kept | _Delegated | _Recomputed) -> Tensor:
     return saved.unpack()
 
 
+class _Holder(torch.autograd.Function):
+    """Has autograd save a tensor, through whatever hooks are active."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: Tensor, tensor: Tensor) -> Tensor:
+        ctx.save_for_backward(tensor)
+        return leaf.clone()
+
+
+def _held(holder: Any) -> Tensor:
+    tensor: Tensor = holder.grad_fn.saved_tensors[0]
+    return tensor
+
+
 class _Scope:
     """The hooks of one `with` block. It holds nothing alive that autograd would not."""
 
-    def __init__(self, outer: tuple[Any, Any] | None) -> None:
-        self._outer = outer
-        self._recent: deque[tuple[weakref.ref[Tensor], int, weakref.ref[Any]]] = deque(maxlen=_MOST_INPUTS)
+    def __init__(self) -> None:
+        self.hooks = torch.autograd.graph.saved_tensors_hooks(self.pack, _unpack)
+        self._outer = private.saving.hooks() if private.saving.hooks else (self._hold, _held)
+        self._recent: deque[tuple[weakref.ref[Tensor], Any, weakref.ref[Any]]] = deque(maxlen=_MOST_INPUTS)
         self._recipes = WeakIdKeyDictionary()
 
+    @property
+    def is_nested(self) -> bool:
+        return self._outer is not None and self._outer[1] is _unpack
+
+    def _hold(self, tensor: Tensor) -> Tensor:
+        """Where the hooks further out cannot be found, stand aside and let autograd call them."""
+        self.hooks.__exit__()
+        try:
+            with torch.enable_grad():
+                held: Tensor = _Holder.apply(torch.empty(0, device="cpu", requires_grad=True), tensor.detach())
+                return held
+        finally:
+            self.hooks.__enter__()
+
     def pack(self, tensor: Tensor) -> _Kept | _Delegated | _Recomputed:
-        base = tensor if tensor._base is None else tensor._base
-        recipe = self._recipes.get(base)
-        if recipe and recipe.version == tensor._version and tensor.dtype is base.dtype and not tensor.is_neg():
+        recipe = self._recipes.get(private.origin(tensor))
+        if (
+            recipe
+            and private.saving.is_at(tensor, recipe.version)
+            and tensor.dtype is recipe.dtype
+            and not tensor.is_neg()
+        ):
             return _Recomputed(recipe, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
         saved = _Kept(tensor) if self._outer is None else _Delegated(tensor, *self._outer)
-        self._recent.appendleft((weakref.ref(tensor), tensor._version, weakref.ref(saved)))
+        self._recent.appendleft((weakref.ref(tensor), private.saving.version(tensor), weakref.ref(saved)))
         return saved
 
     def _saved(self, tensor: Tensor) -> Any:
-        return next((saved() for seen, at, saved in self._recent if seen() is tensor and at == tensor._version), None)
+        found = (saved() for seen, at, saved in self._recent if seen() is tensor and private.saving.is_at(tensor, at))
+        return next(found, None)
 
-    def observe(self, scheme: Scheme, args: Sequence[Any], y: Tensor) -> None:
+    def observe(self, function: Callable[..., Tensor], args: Sequence[Any], y: Tensor) -> None:
         """There is no recipe where the inputs went to hooks further in, or are recipes themselves."""
-        if scheme.save != "input" or type(y) is not Tensor or y.untyped_storage().nbytes() != y.nbytes:
+        if type(y) is not Tensor or y.untyped_storage().nbytes() != y.nbytes:
             return  # the last is an in-place result in part of a buffer, which a recipe could not lay out again
         saved = [self._saved(arg) if isinstance(arg, Tensor) else arg for arg in args]
         if any(each is None for each in saved):
@@ -108,7 +141,7 @@ class _Scope:
         for each in saved:
             if isinstance(each, _Delegated):
                 each.shared = True
-        self._recipes[y] = _Recipe(scheme.forward, saved, y.stride(), y._version)
+        self._recipes[private.origin(y)] = _Recipe(function, saved, y.dtype, y.stride(), private.saving.version(y))
 
     def close(self) -> None:
         self._recent.clear()
@@ -121,18 +154,12 @@ def recompute() -> Iterator[None]:
 
     Gradients keep their bits. It does nothing under torch.compile, which makes this choice itself, or under torch.func.
     """
-    if torch.compiler.is_compiling() or torch._C._autograd._saved_tensors_hooks_get_disabled_error_message():
+    if torch.compiler.is_compiling() or (scope := _Scope()).is_nested:
         yield
         return
-    outer = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    if outer is not None and outer[1] is _unpack:
+    with ExitStack() as stack:
+        stack.callback(scope.close)
+        with suppress(RuntimeError):  # torch.func disables hooks
+            stack.enter_context(scope.hooks)
+            stack.callback(OBSERVER.reset, OBSERVER.set(scope.observe))
         yield
-        return
-    scope = _Scope(outer)
-    token = OBSERVER.set(scope.observe)
-    try:
-        with torch.autograd.graph.saved_tensors_hooks(scope.pack, _unpack):
-            yield
-    finally:
-        OBSERVER.reset(token)
-        scope.close()

@@ -1,6 +1,7 @@
 """The runtime, loaded once, and words in memory for it to read."""
 
 import ctypes
+from array import array
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import TypeVar
@@ -49,9 +50,17 @@ def row_adder() -> jit.Code:
 
 
 class Words:
+    __slots__ = ("values",)
+
     def __init__(self, values: Sequence[int]) -> None:
-        self.values = (ctypes.c_int64 * len(values))(*values)
-        self.address = ctypes.addressof(self.values)
+        try:
+            self.values = array("q", values)
+        except OverflowError:
+            raise MemoryError("Unable to allocate an array whose size takes more than 63 bits") from None
+
+    @property
+    def address(self) -> int:
+        return self.values.buffer_info()[0]
 
 
 def address_of(function: object) -> int:

@@ -7,11 +7,13 @@ from functools import cache
 from math import prod
 from typing import Any, Protocol
 
+from nonlin._backends.cpu.entry import FIRST_STEP
 from nonlin._backends.cpu.native import Words, launcher
 from nonlin._backends.cpu.routing import tiled
 from nonlin._backends.cpu.runtime import MAX_SLOTS
 from nonlin._backends.cpu.slabs import SLAB, slabs
 from nonlin._backends.cpu.steps import Place, Step, adding_step, kernel_step
+from nonlin._backends.cpu.writer import WORD
 from nonlin._ir.expr import variable
 from nonlin._kernels.aliasing import Aliasing
 from nonlin._kernels.dtypes import FLOAT64, NUMBER
@@ -29,8 +31,11 @@ class Team(Protocol):
 class Plan:
     """How to run `op` on operands of these layouts, into fresh results or into `out`.
 
-    Unless there are `slabs`, a run is one call of a `launcher` with `address` and a team of up to `threads`.
+    Unless there are `slabs`, a run is one call of a `launcher` with `address` and a team of up to `threads`. That
+    address is valid for as long as `memory` lives.
     """
+
+    __slots__ = ("_launch", "address", "aliasing", "memory", "results", "slabs", "threads")
 
     def __init__(self, op: Op, operands: Sequence[Operand], out: Sequence[Operand] = ()) -> None:
         loops = tiled(plan_loops(op, operands, out))
@@ -49,13 +54,11 @@ class Plan:
             return
 
         main = kernel_step(op, operands[0].dtype, loops, sums, reused=len(out) == len(self.results))
-        self._steps, accumulators = _with_totals(main, {source: values[source] for source in sums}, len(values))
-        self._words: list[Words] = []
-        for step in reversed(self._steps):
-            self._words.append(step.words(self._words[-1].address if self._words else 0))
-        header = [len(values), accumulators, main.work >= _WORK_WITHOUT_THE_GIL, self._words[-1].address]
-        self._words.append(Words([*header, *(each.dtype is NUMBER for each in values)]))
-        self.address, self.threads, self._launch = self._words[-1].address, main.threads, launcher()
+        steps, accumulators = _with_totals(main, {source: values[source] for source in sums}, len(values))
+        header = [len(values), accumulators, main.work >= _WORK_WITHOUT_THE_GIL, 0]
+        words = _laid_out([*header, *(each.dtype is NUMBER for each in values)], steps)
+        self.memory = (words.values, *(step.code for step in steps))
+        self.address, self.threads, self._launch = words.address, main.threads, launcher()
 
     @staticmethod
     def _can_be_sliced(op: Op, out: Sequence[Operand]) -> bool:
@@ -71,6 +74,17 @@ class Plan:
         if not self.slabs:
             threads, members = team.assemble(self.threads) if self.threads > 1 else (1, 0)
             self._launch(self.address, threads, members, *values)
+
+
+def _laid_out(header: list[int], steps: Sequence[Step]) -> Words:
+    """In one block, since a program with thousands of lengths keeps a plan for each."""
+    block = Words([*header, *(word for step in steps for word in step.words(0, last=True))])
+    words = [*header]
+    words[FIRST_STEP] = block.address + WORD * len(header)
+    for step in steps:
+        words += step.words(block.address + WORD * len(words), last=step is steps[-1])
+    block.values[:] = Words(words).values
+    return block
 
 
 def _moved(step: Step, places: Mapping[int, Place]) -> Step:

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 from nonlin._backends.cpu import jit
 from nonlin._backends.cpu.kernel import Port, kernel_text
-from nonlin._backends.cpu.native import Words, row_adder
+from nonlin._backends.cpu.native import row_adder
 from nonlin._backends.cpu.routing import route
 from nonlin._backends.cpu.runtime import MAX_TASKS
 from nonlin._backends.cpu.slabs import SLAB
 from nonlin._backends.cpu.walker import BLOCK, Route, geometry, walker_text
+from nonlin._backends.cpu.writer import WORD
 from nonlin._ir.walk import length
 from nonlin._kernels.dtypes import FLOAT64, DType
 from nonlin._kernels.layout import Loops, result_type
@@ -34,7 +35,7 @@ class Step(NamedTuple):
     function: int
     elements: int
     chunk: int  # elements in a task
-    geometry: Words
+    geometry: Sequence[int]
     slots: Sequence[Place]
     work: int  # elements times operations
     code: Any  # kept alive
@@ -47,10 +48,13 @@ class Step(NamedTuple):
     def threads(self) -> int:
         return max(min(self.work // _WORK_FOR_A_THREAD, self.tasks), 1)
 
-    def words(self, following: int) -> Words:
-        """As the runtime reads it."""
-        header = [self.function, self.elements, self.chunk, self.tasks, self.geometry.address, self.threads > 1]
-        return Words([*header, following, len(self.slots), *(word for place in self.slots for word in place)])
+    def words(self, address: int, *, last: bool) -> list[int]:
+        """As the runtime reads it at this address. Its geometry follows it, and then the next step."""
+        slots = [len(self.slots), *(word for place in self.slots for word in place)]
+        geometry = address + WORD * (7 + len(slots))
+        following = 0 if last else geometry + WORD * len(self.geometry)
+        header = [self.function, self.elements, self.chunk, self.tasks, geometry, self.threads > 1, following]
+        return [*header, *slots, *self.geometry]
 
 
 @derived
@@ -58,6 +62,11 @@ def _kernel(
     op: Op, result: DType, outputs: tuple[DType, ...], reads: Sequence[Port], writes: Sequence[Port]
 ) -> jit.Code:
     return jit.Code(kernel_text(program_for(op, result, outputs), reads, writes, jit.host()))
+
+
+@derived
+def _operations(op: Op, result: DType, outputs: tuple[DType, ...]) -> int:
+    return length(program_for(op, result, outputs).usual)
 
 
 @cache
@@ -90,14 +99,14 @@ def kernel_step(op: Op, lead: DType, loops: Loops, sums: dict[int, int], *, reus
     code = _kernel(op, *types, reads, writes)
     function = code.address("kernel")
     shares = [sums.get(access.source, 0) * FLOAT64.size for access in accesses]
-    words = Words(geometry(function, loops.sizes, [access.strides for access in accesses], shares))
+    words = geometry(function, loops.sizes, [access.strides for access in accesses], shares)
     if walks:
         function = _walker(routes, len(loops.sizes), packed).address("walk")
-    work = elements * (4 * len(accesses) + length(program.usual))
+    work = elements * (4 * len(accesses) + _operations(op, *types))
     slots = [(access.source, access.offset) for access in accesses]
     return Step(function, elements, _chunk(elements, work, sum(sums.values())), words, slots, work, code)
 
 
 def adding_step(accumulators: Place, rows: int, columns: int) -> Step:
-    code, shape = row_adder(), Words([rows, columns])
+    code, shape = row_adder(), [rows, columns]
     return Step(code.address("add_rows"), columns, max(columns, 1), shape, [accumulators], rows * columns, code)

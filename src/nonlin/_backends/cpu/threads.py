@@ -97,12 +97,12 @@ class OpenMP:
     """The team of the OpenMP runtime that `library` links to. Its threads are often still spinning after a matmul,
     so they start sooner than ours would, and do not compete with them. A forked child would hang in it."""
 
-    def __init__(self, library: Path, allowed: Callable[[], int]) -> None:
+    def __init__(self, library: str, allowed: Callable[[], int]) -> None:
         self._allowed = allowed
         self._team: Words | None = None
         if not _is_forked_child():
             with suppress(OSError, AttributeError):  # a build without OpenMP, or without GNU's entry points
-                linked = ctypes.CDLL(str(library), mode=os.RTLD_NOLOAD | os.RTLD_LAZY)
+                linked = ctypes.CDLL(library, mode=os.RTLD_NOLOAD | os.RTLD_LAZY)
                 self._team = immortal(Words([address_of(linked.GOMP_parallel), address_of(linked.omp_get_thread_num)]))
         on_fork(in_child=self._abandon)
 

@@ -1,5 +1,18 @@
-"""PyTorch tensors."""
+"""PyTorch tensors. Everything that imports PyTorch for them comes through here, and so past the check of its version.
 
-from nonlin._frontends.torch.frontend import FRONTEND
+frontend    checks a call once, which leaves a prepared call
+guards      finds the prepared call for tensors like those of an earlier one
+launching   its allocations and its launch, on one of the `devices`
+recording   what autograd keeps of it, and the one Function that runs it
+execute     computes for tensors that no kernel can read, through `dispatcher`, `export`, `distributed` or `portable`
+private     the only module that touches PyTorch's private interfaces
+"""
 
-__all__ = ["FRONTEND"]
+import re
+
+import torch
+
+_OLDEST = (2, 8)
+
+if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < _OLDEST:
+    raise ImportError("nonlin needs PyTorch {}.{} or later, got {}".format(*_OLDEST, torch.__version__))

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import starmap
 from typing import Any
 
 import torch
-from torch._C._functorch import is_legacy_batchedtensor
 
-from nonlin._frontends.torch import dispatcher, shapes
+from nonlin._frontends.torch import dispatcher, private, shapes
 from nonlin._frontends.torch.library import number_as_tensor, shape_of
 from nonlin._frontends.torch.portable import with_boolean_masks
 from nonlin._ir.expr import Expr, node
@@ -34,7 +34,7 @@ def _counted_from_end(op: Op, rank: int) -> Op:
     return replace(op, outputs=tuple(transform(op.outputs, visit)), axes=axes)
 
 
-def _batched(op: Op, args: Sequence[Any], dims: Sequence[int | None], run: Run) -> list[Tensor]:
+def batched(op: Op, args: Sequence[Any], dims: Sequence[int | None], run: Run) -> list[Tensor]:
     """`dims` has the batch axis of each argument that has one. Every result has its own first."""
     if any(output.is_condition for output in op.outputs):
         raise ValueError(f"{op.name}: a graph that keeps a mask cannot be vmapped; trace it with save='input'")
@@ -70,7 +70,7 @@ def _vmap_rule(
 ) -> tuple[list[Tensor], list[int]]:
     op, args = dispatcher.unflatten(name, tensors, *others)
     dims = iter(in_dims[1])
-    results = _batched(op, args, [next(dims) if isinstance(arg, Tensor) else None for arg in args], dispatcher.call)
+    results = batched(op, args, [next(dims) if isinstance(arg, Tensor) else None for arg in args], dispatcher.call)
     return results, [0] * len(results)
 
 
@@ -79,15 +79,15 @@ torch.library.register_vmap(dispatcher.RUN, _vmap_rule, lib=dispatcher.LIBRARY)
 
 def is_legacy(value: Any) -> bool:
     """Whether it is batched by the older vmap, which `is_grads_batched` and `jacobian(vectorize=True)` use."""
-    return isinstance(value, Tensor) and is_legacy_batchedtensor(value)
+    return isinstance(value, Tensor) and private.legacy_batches.holds(value)
 
 
-def _levels(tensor: Tensor) -> list[int]:
+def _levels(tensor: Tensor, remove: Callable[..., Tensor]) -> list[int]:
     """Nothing reports them, but removing a level that a tensor lacks adds an axis of the size that is asked for."""
     levels, level = [], 0
     while is_legacy(tensor):
         level += 1
-        one, two = (torch._remove_batch_dim(tensor, level, size, 0) for size in (1, 2))
+        one, two = (remove(tensor, level, size, 0) for size in (1, 2))
         if one.shape == two.shape:
             tensor = one
             levels.append(level)
@@ -96,10 +96,28 @@ def _levels(tensor: Tensor) -> list[int]:
 
 def legacy(op: Op, args: Sequence[Any], run: Run) -> list[Tensor]:
     """Unwraps the innermost batch. Autograd records below those wrappers, and would lose a node put on one of them."""
-    levels = [_levels(arg) if is_legacy(arg) else [] for arg in args]
+    _, add, remove = private.legacy_batches
+    if add is None or remove is None:
+        name, tensors, *others = dispatcher.flatten(op, args)
+        results = _for_each_sample(len(tensors), len(op.outputs))(*tensors, name, *others)
+        return [results] if isinstance(results, Tensor) else [*results]
+    levels = [_levels(arg, remove) if is_legacy(arg) else [] for arg in args]
     level = max(each[-1] for each in levels if each)
     dims = [0 if level in each else None for each in levels]
-    bare = [
-        arg if dim is None else torch._remove_batch_dim(arg, level, 1, 0) for arg, dim in zip(args, dims, strict=True)
-    ]
-    return [torch._add_batch_dim(result, 0, level) for result in _batched(op, bare, dims, run)]
+    bare = [arg if dim is None else remove(arg, level, 1, 0) for arg, dim in zip(args, dims, strict=True)]
+    return [add(result, 0, level) for result in batched(op, bare, dims, run)]
+
+
+@cache
+def _for_each_sample(tensors: int, results: int) -> Any:
+    """The operator without its lists of tensors, so that the older vmap loops over the batch by itself."""
+    name, inputs = f"each_{tensors}_{results}", "".join(f"Tensor t{k}, " for k in range(tensors))
+    outputs = ", ".join(["Tensor"] * results)
+    dispatcher.LIBRARY.define(f"{name}({inputs}str name, float[] numbers, int[] layouts) -> ({outputs})")
+
+    def one_sample(*args: Any) -> Any:
+        found = dispatcher.RUN(args[tensors], args[:tensors], *args[tensors + 1 :])
+        return tuple(found) if results > 1 else found[0]
+
+    dispatcher.LIBRARY.impl(name, one_sample, "CompositeImplicitAutograd")
+    return getattr(torch.ops.nonlin, name)

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from nonlin._frontends import requirements
-from nonlin._frontends.torch.context import is_intercepted, is_plain
+from nonlin._frontends.torch import private
+from nonlin._frontends.torch.context import are_plain
 from nonlin._frontends.torch.library import device_of, element_type
 from nonlin._frontends.torch.portable import CPU_LIBRARY
 from nonlin._kernels import dtypes
@@ -18,7 +19,7 @@ Tensor = torch.Tensor
 def can_read(op: Op, args: Sequence[Any]) -> bool:
     """Whether the values that the op's requirements are about are at hand. A device's would have to be waited for."""
     tensors = [args[k] for k in requirements.subjects(op) if isinstance(args[k], Tensor)]
-    return not tensors or (not is_intercepted() and all(each.is_cpu and is_plain(each) for each in tensors))
+    return not tensors or (all(each.is_cpu for each in tensors) and are_plain(tensors) and not private.is_intercepted())
 
 
 def violation(op: Op, args: Sequence[Any]) -> str | None:
@@ -70,13 +71,20 @@ def writable(op: Op, out: Sequence[Tensor]) -> None:
         raise ValueError(f"{op.name}: out must be a normal tensor outside inference_mode, got an inference tensor")
 
 
-def rebasable(op: Op, x: Tensor) -> None:
-    """Whether autograd lets x be changed in place. Its own checks come after the write."""
-    base = x._base
-    if (x.is_leaf and x.requires_grad) or (base is not None and base.is_leaf and base.requires_grad):
-        given = "a leaf that requires grad, or a view of one"
-    elif base is not None and torch._C._autograd._get_creation_meta(x) != torch._C._autograd.CreationMeta.DEFAULT:
-        given = "a view that autograd cannot rebase, such as one from chunk or unbind"
-    else:
-        return
-    raise ValueError(f"{op.name}: inplace=True needs a tensor that may be changed, got {given}")
+def unrecorded(op: Op, out: Sequence[Tensor]) -> None:
+    """For a call that autograd would record."""
+    if out:
+        raise ValueError(
+            f"{op.name}: out cannot be used while autograd records, got a tensor that requires grad; "
+            "call it under torch.no_grad(), or without out"
+        )
+
+
+def is_rebasable_view(op: Op, x: Tensor) -> bool:
+    """Whether x is a view, if autograd lets it be changed in place. Its own checks come after the write."""
+    if (is_view := private.is_writable_view(x)) is None:
+        raise ValueError(
+            f"{op.name}: inplace=True needs a tensor that may be changed, got a leaf that requires grad, a view of "
+            "one, or a view that autograd cannot rebase, such as one from chunk or unbind"
+        )
+    return is_view

@@ -1,7 +1,7 @@
 """`torch.ops.nonlin.run`: any op as one operator, for all that works through PyTorch's dispatcher.
 
 Its first argument names the op by a digest of what it computes, so that no cache of compiled graphs, in memory or on
-disk, can confuse two formulas. Its kernels are registered by `execute`, `autograd` and `batching`.
+disk, can confuse two formulas. Its kernels are registered by `execute`, `frontend` and `batching`.
 """
 
 import hashlib
@@ -21,7 +21,7 @@ from nonlin._kernels.op import Op, derived
 Tensor = torch.Tensor
 Kind = str | tuple[DType, int]  # "tensor", "number", or the dtype and rank of an Operand
 
-LIBRARY = torch.library.Library("nonlin", "DEF")
+LIBRARY = torch.library.Library("nonlin", "FRAGMENT")
 LIBRARY.define(
     "run(str name, Tensor[] tensors, float[] numbers, SymInt[] layouts) -> Tensor[]",
     tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),

@@ -5,21 +5,21 @@ from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
-from torch.distributed.tensor.placement_types import _StridedShard
 
-from nonlin._frontends.torch import shapes
+from nonlin._frontends.torch import private, shapes
 from nonlin._frontends.torch.library import operand_of, shape_of
 from nonlin._kernels.layout import Operand
 from nonlin._kernels.op import Op
 
 Tensor = torch.Tensor
 Split = tuple[int, Any] | None  # an axis counted from the end, and the placement that shards it
+_SHARDS = {Shard: lambda _, axis: Shard(axis), **private.other_shards()}  # each with its like along another axis
 
 
 def _split(placement: Any, shape: Sequence[int], whole: Sequence[int], packed: set[int]) -> Split:
     """A function of a sum is no sum of functions, and a shard of a packed axis lacks its other half: both are
     gathered first."""
-    if not isinstance(placement, Shard | _StridedShard):
+    if type(placement) not in _SHARDS:
         return None
     axis = placement.dim % len(shape) - len(shape)
     return None if axis in packed or shape[axis] != whole[axis] else (axis, placement)
@@ -32,9 +32,8 @@ def _placement(split: Split, shape: Sequence[int], whole: Sequence[int], broadca
     axis, model = split
     if -axis > len(shape) or shape[axis] != whole[axis]:
         return broadcast
-    if isinstance(model, _StridedShard):
-        return _StridedShard(len(shape) + axis, split_factor=model.split_factor)
-    return Shard(len(shape) + axis)
+    placement: Placement = _SHARDS[type(model)](model, len(shape) + axis)
+    return placement
 
 
 def _dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:

@@ -1,58 +1,38 @@
-"""Choose the backend for an op's tensors, below autograd."""
+"""An op's results for any tensors, below autograd."""
 
 import importlib
 from collections.abc import Sequence
-from functools import cache
-from types import ModuleType
 from typing import Any
 
 import torch
 
-from nonlin._backends.cpu.availability import can_compile
-from nonlin._frontends.torch import checks, cpu, dispatcher, export, portable, shapes
-from nonlin._frontends.torch.context import (
-    PLAIN_TYPES,
-    SYMBOLIC_TYPES,
-    is_distributed,
-    is_exporting,
-    is_intercepted,
-    is_plain,
-    never_compiled,
-)
+from nonlin._frontends.base import Function, Site
+from nonlin._frontends.shortcuts import Lines, answer
+from nonlin._frontends.torch import checks, dispatcher, export, portable, private, shapes
+from nonlin._frontends.torch.context import PLAIN_TYPES, are_plain, is_distributed, is_exporting, may_have_tangents
+from nonlin._frontends.torch.guards import Prepared, named, with_addresses
+from nonlin._frontends.torch.launching import add_kernel
 from nonlin._frontends.torch.library import device_of, operand_of
 from nonlin._kernels.aliasing import Aliasing
-from nonlin._kernels.op import Op
+from nonlin._kernels.op import Op, derived
 
 Tensor = torch.Tensor
-_DISPATCHED_TYPES = PLAIN_TYPES | SYMBOLIC_TYPES
-
-FORCE_GPU_BACKEND = False  # offer CPU tensors to the GPU backend too, for Triton's interpreter
 
 
-@cache
-def _sibling(name: str) -> ModuleType:
-    """A module that is slow to import, and that most programs do without."""
-    return importlib.import_module(f"{__package__}.{name}")
-
-
-@never_compiled
 def execute(op: Op, args: Sequence[Any], out: Sequence[Tensor] = ()) -> Sequence[Tensor]:
-    """The op's results. `out` stands for the first ones, and the caller bumps its versions."""
-    intercepted = is_intercepted()
+    """`out` stands for the first results."""
+    intercepted = private.is_intercepted()
     if not intercepted:
-        results = on_ordinary_tensors(op, args, out)
-        if results is not None:
-            return results
-        args = [*map(_resolved, args)]
-        if all(is_plain(each) for each in (*args, *out) if isinstance(each, Tensor)):
-            return on_plain_tensors(op, args, out)
+        args = [arg.resolve_neg() if type(arg) is Tensor and arg.is_neg() else arg for arg in args]
+        if are_plain((*args, *out)):
+            return _directly(op, args, out)
     if out:
         return copied(op, args, execute(op, spared(args, out) if intercepted else args), out)
-    if any(map(is_distributed, args)):
-        return list(_sibling("distributed").run(op, args, execute))
+    if any(map(is_distributed, args)):  # its module is slow to import, and most programs do without
+        return list(importlib.import_module(f"{__package__}.distributed").run(op, args, execute))
     if is_exporting():
         return export.run(op, args)
-    if all(type(arg) in _DISPATCHED_TYPES for arg in args if isinstance(arg, Tensor)):
+    if all(type(arg) in PLAIN_TYPES or private.is_symbolic(arg) for arg in args if isinstance(arg, Tensor)):
         return dispatcher.call(op, args)
     return portable.run(op, args)
 
@@ -67,7 +47,7 @@ def copied(op: Op, args: Sequence[Any], results: Sequence[Tensor], out: Sequence
     for target, result in zip(out, results, strict=False):
         shapes.check_out(op, target, result)
     values = (*args, *out)
-    if not torch._C._is_tracing() and all(is_plain(each) for each in values if isinstance(each, Tensor)):
+    if out and not torch.jit.is_tracing() and are_plain(values):
         aliasing = Aliasing(op, [operand_of(op, position, each) for position, each in enumerate(values)])
         aliasing.check([each.data_ptr() if isinstance(each, Tensor) else 0 for each in values])
     for target, result in zip(out, results, strict=False):
@@ -75,31 +55,29 @@ def copied(op: Op, args: Sequence[Any], results: Sequence[Tensor], out: Sequence
     return [*out, *results[len(out) :]]
 
 
-def _resolved(arg: Any) -> Any:
-    return arg.resolve_neg() if type(arg) is Tensor and arg.is_neg() else arg
+def _directly(op: Op, args: Sequence[Any], out: Sequence[Tensor] = ()) -> Sequence[Tensor]:
+    """When all who were watching have seen the call."""
+    results: Sequence[Tensor] = _route(op, tuple(map(type, (*args, *out))))(*args, *out)
+    return results
 
 
-def on_ordinary_tensors(op: Op, args: Sequence[Any], out: Sequence[Tensor] = ()) -> Sequence[Tensor] | None:
-    """The results, if one quick look shows that the tensors are plain."""
-    described = cpu.describe((*args, *out) if out else args)
-    if described is None:
-        return None
-    results = None if FORCE_GPU_BACKEND else cpu.run_again(op, *described, out)
-    return on_plain_tensors(op, args, out) if results is None else results
+@derived
+def _route(op: Op, kinds: tuple[type, ...]) -> Function:
+    return Prepared(Site.in_order(op, kinds)._replace(is_inner=True), _prepare).call
 
 
-def on_plain_tensors(op: Op, args: Sequence[Any], out: Sequence[Tensor] = ()) -> Sequence[Tensor]:
-    device = device_of(args)
-    if device.type != "cpu":
-        args = [arg.to(device, non_blocking=True) if isinstance(arg, Tensor) and arg.is_cpu else arg for arg in args]
-    # Under vmap a mask has been unpacked, and no kernel reads booleans.
-    if not any(each.is_condition and arg.dtype is torch.bool for each, arg in zip(op.inputs, args, strict=True)):
-        if device.type == "cuda" or FORCE_GPU_BACKEND:
-            gpu = _sibling("gpu")
-            if gpu.accepts(next(arg for arg in args if isinstance(arg, Tensor))):
-                return list(gpu.run(op, args, out))
-        elif device.type == "cpu" and can_compile():
-            return cpu.run(op, args, out)
+def _prepare(prepared: Prepared, values: Sequence[Any]) -> Any:
+    site, op = prepared.site, prepared.site.op
+    args, out = values[: len(op.inputs)], values[len(op.inputs) :]
+    if are_plain(values):
+        lines = Lines([*site.names, *site.addresses])
+        if results := add_kernel(lines, site, values, args):
+            run = lines.returning(answer(site, results))
+            if not (private.is_intercepted() or may_have_tangents()):
+                prepared.add(values, run)
+            return run(*with_addresses(site, values))
+        if (device := device_of(args)).type != "cpu" and any(isinstance(a, Tensor) and a.is_cpu for a in args):
+            return _directly(op, [a.to(device, non_blocking=True) if isinstance(a, Tensor) else a for a in args], out)
     return copied(op, args, portable.run(op, args), out)
 
 
@@ -107,12 +85,7 @@ def _kernel(*arguments: Any) -> Sequence[Tensor]:
     """The operator on any device. Here the parameters that a tracer or a transform had hidden can be checked."""
     op, args = dispatcher.unflatten(*arguments)
     checks.parameters(op, args)
-    results = on_ordinary_tensors(op, args)
-    if results is not None:
-        return results
-    if all(is_plain(arg) for arg in args if isinstance(arg, Tensor)):
-        return on_plain_tensors(op, args)
-    return portable.run(op, args)
+    return [*(named(op, _directly, op, args) if private.is_profiling() else _directly(op, args))]
 
 
 dispatcher.LIBRARY.impl("run", _kernel, "CompositeExplicitAutograd")

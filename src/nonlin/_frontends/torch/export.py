@@ -89,7 +89,7 @@ def run(op: Op, args: Sequence[Any]) -> list[Tensor]:
     tensors = {position: arg for position, arg in enumerate(args) if isinstance(arg, Tensor)}
     for position, tensor in tensors.items():
         element_type(op, position, tensor.dtype)
-    library = (_TracedLibrary if torch._C._is_tracing() else _StandardLibrary)(device_of(args))
+    library = (_TracedLibrary if torch.jit.is_tracing() else _StandardLibrary)(device_of(args))
     values = [arg.detach() if isinstance(arg, Tensor) else arg for arg in with_boolean_masks(op, args)]
     if torch.onnx.is_in_onnx_export():
         library.lacks = frozenset({"expm1", "log1p", "tanh"})  # the first two would become eˣ − 1 and ln(1 + x)

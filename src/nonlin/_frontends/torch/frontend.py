@@ -1,4 +1,4 @@
-"""A call on tensors: check it, and decide what autograd keeps of it."""
+"""A call on tensors: check it once, and prepare it for the calls like it that follow."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -8,56 +8,149 @@ import numpy as np
 import torch
 
 from nonlin._frontends.base import Frontend, Function, Site
-from nonlin._frontends.torch import autograd, batching, checks, eager, keeping, nested, shortcut
-from nonlin._frontends.torch.context import is_exporting, is_plain
+from nonlin._frontends.shortcuts import Lines, answer, listed
+from nonlin._frontends.torch import batching, checks, dispatcher, keeping, nested, private, transforms
+from nonlin._frontends.torch.context import are_plain, is_exporting, is_plain, may_have_tangents, needing_grad
 from nonlin._frontends.torch.execute import copied, execute, spared
+from nonlin._frontends.torch.guards import Decision, Prepared, named, with_addresses
+from nonlin._frontends.torch.launching import add_kernel
 from nonlin._frontends.torch.library import element_type, shape_of
-from nonlin._kernels.op import Op
-from nonlin._kernels.saving import Scheme
+from nonlin._frontends.torch.recording import ANCHOR, Kept, record_of
+from nonlin._kernels.op import Op, derived
 
 Tensor = torch.Tensor
 
 
-def _is_transformed(args: Sequence[Any]) -> bool:
-    """Whether more than reverse-mode autograd may follow the call, so that only `autograd.apply` can make it."""
-    return (
-        torch._C._are_functorch_transforms_active()
-        or autograd.may_have_tangents()
-        or is_exporting()
-        or any(map(batching.is_legacy, args))
-    )
+@derived
+def _route(op: Op, site: Site) -> Function:
+    return Prepared(site, _check).call
 
 
-def _is_nested(args: Sequence[Any]) -> bool:
-    return any(isinstance(arg, Tensor) and arg.is_nested for arg in args)
+def _check(prepared: Prepared, values: Sequence[Any]) -> Any:
+    """Any call that nothing has been prepared for. One on plain tensors that nobody is watching is prepared here."""
+    site, op = prepared.site, prepared.site.op
+    checks.tensors(op, FRONTEND.arguments(site._replace(channelwise=()), values), site.targets(values))
+    is_ordinary = not (private.is_intercepted() or may_have_tangents()) and are_plain(values)
+    if site.channelwise and not (is_ordinary and (site.is_activation or not needing_grad(values))):
+        return FRONTEND.unprepared(site, *values)
+    if not is_ordinary:
+        return _unusual(site, values)
+    if site.is_activation and site.out and needing_grad(values) and _shares_with_x(site, values):
+        return prepared.call(*_apart_from_x(site, values))
+
+    kept = _decide(site, values)
+    run, kinds = _prepare(site, values, kept, plain=True), keeping.deciding(site, kept)
+    in_place = bool(kept and site.out)
+    by_numbers = not (in_place or any(issubclass(kind, Tensor) for kind in kinds))
+    prepared.add(values, run, Decision(partial(_decide, site), kept, by_numbers) if kinds or in_place else None)
+    values = with_addresses(site, values)
+    return named(op, run, *values) if private.is_profiling() and not (kept or site.is_inner) else run(*values)
 
 
-def _write(op: Op, args: Sequence[Any], out: Sequence[Tensor]) -> Sequence[Tensor]:
+def _decide(site: Site, values: Sequence[Any]) -> Kept | None:
+    """Check all but the layouts, and say what autograd is to keep, if it records."""
+    op, args, out = site.op, FRONTEND.arguments(site, values), [values[position] for position in site.out]
+    checks.parameters(op, args)
     checks.writable(op, out)
-    if _is_transformed(args):
-        return copied(op, args, autograd.apply(op, spared(args, out)), out)
-    execute(op, args, out)
-    torch.autograd.graph.increment_version(out)
-    return out
+    if not needing_grad(values):
+        return None
+    if site.is_activation:
+        if out and _shares_with_x(site, values):
+            return None  # which differs from what was prepared
+        is_view = bool(out) and checks.is_rebasable_view(op, out[0])
+        return keeping.kept_of(site, args, needing_grad(args), is_view)
+    checks.unrecorded(op, out)
+    return Kept(needing_grad(args))
 
 
-def _record(op: Op, args: Sequence[Any], scheme: Scheme, inplace: bool) -> Tensor:
-    x = args[0]
-    if not inplace:
-        compute = partial(execute, scheme.forward, args)
-        return autograd.record(scheme, args, keeping.stand_ins(scheme, args), compute, False)
-    checks.writable(op, [x])
-    checks.rebasable(op, x)
-    others = [arg.clone() if _starts_at(arg, x) else arg for arg in args[1:]]
-    if not is_plain(x):  # a compiler or a subclass has to see the write
-        return copied(op, args, [_record(op, [x.clone(), *others], scheme, False)], [x])[0]
-    args = [x, *others]
-    stand_ins = {0: x.clone()} if scheme.save == "input" else keeping.stand_ins(scheme, args)
-    return autograd.record(scheme, args, stand_ins, partial(execute, scheme.forward, args, [x]), True)
+def _prepare(site: Site, values: Sequence[Any], kept: Kept | None, plain: bool) -> Function:
+    """The call as a function of values like these, and if they are plain of their addresses."""
+    lines, args = Lines([*site.names, *site.addresses] if plain else site.names), FRONTEND.arguments(site, values)
+    forward = site._replace(op=kept.scheme.forward) if kept and kept.scheme else site
+    anchors = [ANCHOR] if kept and kept.anchored else []
+    results = add_kernel(lines, forward, values, args, anchors) if plain else None
+    if results is None:
+        results = [f"r{k}" for k in range(len(forward.op.like) + len(anchors))]
+        lines.add(f"{listed(results)}= {lines.name(partial(_indirectly, forward, anchors))}({listed(site.names)})")
+    if kept:
+        return record_of(site.op, FRONTEND, site, kept).function(lines, results, args)
+    return lines.returning(answer(site, results))
 
 
-def _starts_at(arg: Any, x: Tensor) -> bool:
-    return arg is x or (isinstance(arg, Tensor) and is_plain(arg) and is_plain(x) and arg.data_ptr() == x.data_ptr())
+def _indirectly(site: Site, anchors: Sequence[Any], *values: Any) -> Sequence[Tensor]:
+    results = execute(site.op, args := FRONTEND.arguments(site, values), [values[k] for k in site.out])
+    results = FRONTEND.answer(site._replace(several=True), values, results)
+    return [*results, *[args[0].new_empty(0, dtype=torch.float32) for _ in anchors]]
+
+
+def _unusual(site: Site, values: Sequence[Any]) -> Any:
+    """On tensors that are not plain, or while PyTorch is watching."""
+    op, transforming = site.op, private.is_transforming()
+    values = values if transforming else [*map(_alive, values)]
+    args, out = FRONTEND.arguments(site, values), [values[position] for position in site.out]
+    if any(isinstance(value, Tensor) and value.is_nested for value in values):
+        return FRONTEND.answer(site, values, _nested(site, args, out))
+    is_batched, is_recorded = any(map(batching.is_legacy, args)), bool(needing_grad(values))
+    if not (transforming or is_batched or may_have_tangents() or is_exporting()):
+        if site.is_activation and out and is_recorded:
+            values = _apart_from_x(site, values)
+            if not is_plain(args[0]):  # a compiler or a subclass has to see the write
+                checks.writable(op, out)
+                checks.is_rebasable_view(op, args[0])
+                y = FRONTEND.activate(op, spared(FRONTEND.arguments(site, values), out), site.save)
+                return copied(op, args, [y], out)[0]
+        return _prepare(site, values, _decide(site, values), plain=False)(*values)
+
+    # More than reverse-mode autograd may follow the call, so the inputs are kept, and nothing is written by a kernel.
+    checks.parameters(op, args)
+    if out:
+        checks.writable(op, out)
+        if is_recorded and not site.is_activation:
+            checks.unrecorded(op, out)
+        results: Sequence[Tensor] = copied(op, args, FRONTEND.apply(op, spared(args, out)), out)
+    elif transforming:
+        results = transforms.call(FRONTEND, op, args)
+    elif is_batched:
+        results = batching.legacy(op, args, partial(_anchored, [values[position] for position in site.anchors]))
+    else:  # torch.jit.trace would record a Function as a call to Python
+        records = (is_recorded or may_have_tangents()) and not torch.jit.is_tracing()
+        kept = Kept(needing_grad(args), None, False, may_have_tangents()) if records else None
+        return _prepare(site, values, kept, plain=False)(*values)
+    return FRONTEND.answer(site, values, results)
+
+
+def _anchored(anchors: Sequence[Tensor], op: Op, args: Sequence[Any]) -> Sequence[Tensor]:
+    site = Site.in_order(op, tuple(map(type, (*args, *anchors))))
+    results: Sequence[Tensor] = _route(op, site._replace(out=(), anchors=site.out))(*args, *anchors)
+    return results
+
+
+def _nested(site: Site, args: Sequence[Any], out: Sequence[Tensor]) -> Sequence[Tensor]:
+    op = site.op
+    if not site.is_activation:
+        if out:
+            raise TypeError(f"{op.name}: out cannot be used with nested tensors")
+        return nested.mapped(op, args, partial(FRONTEND.apply, op))
+    dense = spared(args, out) if needing_grad(args) else args
+    (y,) = nested.mapped(op, dense, lambda each: [FRONTEND.activate(op, each, site.save)])
+    return [out[0].copy_(y) if out else y]
+
+
+def _alive(value: Any) -> Any:
+    """Without the wrapper of a torch.func transform that has ended, which any operation takes off."""
+    is_wrapped = type(value) is Tensor and torch.func.debug_unwrap(value, recurse=False) is not value
+    return value.view_as(value) if is_wrapped and not private.has_memory(value) else value
+
+
+def _shares_with_x(site: Site, values: Sequence[Any]) -> list[int]:
+    """The other tensors that start where x does. Autograd would keep them, and an in-place call changes them."""
+    x, others = values[site.out[0]], [(position, values[position]) for position in site.arrays[1:]]
+    return [k for k, each in others if each is x or (are_plain((each, x)) and each.data_ptr() == x.data_ptr())]
+
+
+def _apart_from_x(site: Site, values: Sequence[Any]) -> list[Any]:
+    shared = _shares_with_x(site, values)
+    return [value.clone() if position in shared else value for position, value in enumerate(values)]
 
 
 class TorchFrontend(Frontend):
@@ -74,45 +167,21 @@ class TorchFrontend(Frontend):
     def shape(self, array: Any) -> tuple[int, ...]:
         return shape_of(array)
 
+    def prepare(self, site: Site) -> Function:
+        return _route(site.op, site)
+
     def apply(self, op: Op, args: Sequence[Any], out: Sequence[Any] = ()) -> Sequence[Any]:
-        checks.tensors(op, args, out)
-        if _is_nested((*args, *out)):
-            if out:
-                raise TypeError(f"{op.name}: out cannot be used with nested tensors")
-            return nested.mapped(op, args, lambda dense: self.apply(op, dense))
-        checks.parameters(op, args)
-        if not out:
-            return autograd.apply(op, args)
-        if autograd.needing_grad((*args, *out)):
-            raise ValueError(
-                f"{op.name}: out cannot be used while autograd records, got a tensor that requires grad; "
-                "call it under torch.no_grad(), or without out"
-            )
-        return _write(op, args, out)
+        results: Sequence[Any] = _route(op, Site.in_order(op, tuple(map(type, (*args, *out)))))(*args, *out)
+        return results
 
     def activate(self, op: Op, args: Sequence[Any], save: str | None = None, inplace: bool = False) -> Any:
-        checks.tensors(op, args)
-        if _is_nested(args):
-            dense = [args[0].clone(), *args[1:]] if inplace and autograd.needing_grad(args) else args
-            (y,) = nested.mapped(op, dense, lambda each: [self.activate(op, each, save)])
-            return args[0].copy_(y) if inplace else y
-        checks.parameters(op, args)
-        args = autograd.alive(args)
-        wrt = autograd.needing_grad(args)
-        if wrt and not _is_transformed(args):
-            return _record(op, args, keeping.scheme_for(op, args, wrt, save, inplace), inplace)
-        return (_write(op, args, args[:1]) if inplace else autograd.apply(op, args))[0]
-
-    def prepare(self, op: Op, kinds: Sequence[type], save: str | None, inplace: bool) -> Function:
-        return eager.prepare(op, kinds, save, inplace, super().prepare(op, kinds, save, inplace))
-
-    def shortcut(self, site: Site, long_way: Function) -> Function:
-        return shortcut.shortcut(site, long_way)
+        site = Site.in_order(op, tuple(map(type, args)))
+        return _route(op, site._replace(out=(0,) * inplace, several=False, is_activation=True, save=save))(*args)
 
     def uniform(self, op: Op, x: Any, low: Any, high: Any) -> Any:
         element_type(op, 0, x.dtype)
         numbers = not (isinstance(low, Tensor) or isinstance(high, Tensor))
-        if not (numbers and is_plain(x)) or _is_transformed([x]):
+        if not (numbers and is_plain(x)) or private.is_transforming() or may_have_tangents() or is_exporting():
             return low + (high - low) * torch.rand_like(x)
         # PyTorch's own op draws only for the elements that are not positive. This way one seed gives the same slopes.
         source = x.detach().to(torch.float32 if x.dtype is torch.float16 and x.is_cpu else x.dtype)
@@ -122,3 +191,4 @@ class TorchFrontend(Frontend):
 
 
 FRONTEND = TorchFrontend()
+dispatcher.LIBRARY.impl("run", partial(transforms.autograd_kernel, FRONTEND), "Autograd", with_keyset=True)

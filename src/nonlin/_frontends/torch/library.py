@@ -1,5 +1,6 @@
 """PyTorch's dtypes and layouts, as the backends name them."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,14 +38,8 @@ def operand_of(op: Op, position: int, value: Any) -> Operand:
 
 def shape_of(value: Any) -> tuple[Any, ...]:
     """Under torch.jit.trace each size would be a traced tensor, which warns when it is compared."""
-    if not (isinstance(value, Tensor) and torch._C._is_tracing()):
-        return tuple(getattr(value, "shape", ()))
-    state = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
-    try:
-        return tuple(value.shape)
-    finally:
-        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+    shape = tuple(getattr(value, "shape", ()))
+    return tuple(map(operator.index, shape)) if shape and isinstance(shape[0], Tensor) else shape
 
 
 def device_of(args: Sequence[Any]) -> torch.device:

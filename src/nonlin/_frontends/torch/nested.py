@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from nonlin._frontends.torch import private
 from nonlin._kernels.op import Op
 
 Tensor = torch.Tensor
@@ -17,7 +18,7 @@ def mapped(op: Op, args: Sequence[Any], run: Callable[[Sequence[Any]], Sequence[
     if not nested[0] or any(axis is not None and axis >= 0 for axis in op.axes):
         raise TypeError(f"{op.name}: with nested tensors, {op.names[0]} must be one, and dim must count from the end")
     if x.layout is torch.jagged:
-        ragged = x._ragged_idx
+        ragged = next(axis for axis, size in enumerate(x.shape) if axis and not isinstance(size, int))
         regular = x.ndim - 1 - ragged
         for name, arg, is_nested, axis in zip(op.names, args, nested, op.axes, strict=True):
             fits = arg.shape[: ragged + 1] == x.shape[: ragged + 1] if is_nested else getattr(arg, "ndim", 0) <= regular
@@ -27,7 +28,7 @@ def mapped(op: Op, args: Sequence[Any], run: Callable[[Sequence[Any]], Sequence[
                     f"that axis, got shape {tuple(arg.shape)}"
                 )
         results = run([arg.values() if is_nested else arg for arg, is_nested in zip(args, nested, strict=True)])
-        bounds = {"min_seqlen": x._maybe_min_seqlen, "max_seqlen": x._maybe_max_seqlen}
+        bounds = private.known_lengths()(x)
         return [
             torch.nested.nested_tensor_from_jagged(result, x.offsets(), x.lengths(), ragged, **bounds)
             if like is None or nested[like]

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from nonlin._frontends.torch import private
 from nonlin._frontends.torch.library import TORCH_DTYPES, operand_of, shape_of
 from nonlin._kernels import dtypes, layout
 from nonlin._kernels.layout import Operand
@@ -42,7 +43,7 @@ def _piece(op: Op, position: int, shape: Shape) -> Shape:
     if axis is None:
         return shape
     message = f"{op.name}: {op.names[position]} must have an even size along axis {axis}"
-    torch._check_value(-len(shape) <= axis < len(shape) and shape[axis] % 2 == 0, lambda: message)
+    private.require_of_sizes()(-len(shape) <= axis < len(shape) and shape[axis] % 2 == 0, lambda: message)
     return _resized(shape, axis, shape[axis] // 2)
 
 
@@ -60,7 +61,8 @@ def broadcast_shape(op: Op, args: Sequence[Any]) -> Shape:
 
 def _require_shape(given: Shape, expected: Shape, message: str) -> None:
     for holds in (len(given) == len(expected), *(m == n for m, n in zip(given, expected, strict=False))):
-        torch._check_value(holds, lambda: f"{message} {expected}, got shape {given}")
+        if holds is not True:
+            private.require_of_sizes()(holds, lambda: f"{message} {expected}, got shape {given}")
 
 
 def check_out(op: Op, out: Tensor, result: Tensor) -> None:

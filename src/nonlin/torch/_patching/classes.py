@@ -26,7 +26,7 @@ def _fusing(cls: type[nn.Module], method: str) -> Callable[..., Any]:
 
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         # A compiler or an exporter does best with the standard ops, which it can fuse with their neighbours.
-        if not (torch.compiler.is_compiling() or torch._C._is_tracing()):
+        if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
             if method == "forward" and cls in REGISTERED:
                 return REGISTERED[cls](self, *args, **kwargs)
             if len(args) == 1 and not kwargs and has_kernel(args[0]):

@@ -6,8 +6,8 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules import module as hooks
 
+from nonlin._frontends.torch import private
 from nonlin.torch._patching.purity import CODE, CONSTANTS
 
 Path = tuple[str, ...]  # attribute names, from the module down
@@ -23,7 +23,7 @@ def original_class(cls: type) -> Any:
 def follow(module: Any, path: Path) -> Any:
     for name in path:
         # A child is looked for first, since nn.Module gets to it only after a failed lookup, at thrice the cost.
-        child = module._modules.get(name) if isinstance(module, nn.Module) else None
+        child = private.children(module).get(name) if isinstance(module, nn.Module) else None
         module = getattr(module, name, ABSENT) if child is None or hasattr(type(module), name) else child
     return module
 
@@ -53,18 +53,12 @@ def fingerprint(value: Any) -> Any:
 
 def fingerprints(module: nn.Module, paths: Sequence[Path]) -> tuple[Hashable, ...]:
     try:
-        return tuple([fingerprint(follow(module, path)) for path in paths])
+        values = [follow(module, path) for path in paths]
     except Exception:  # a property raised, as it did in the trace, which was refused for that
         return ()
+    return tuple(map(fingerprint, values))
 
 
 def is_watched(module: nn.Module) -> bool:
     """Whether calling the module does more than run its class's forward, so that the call must not be left out."""
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or "forward" in module.__dict__
-        or hooks._has_any_global_hook()
-    )
+    return "forward" in module.__dict__ or private.has_hooks(module)

@@ -16,13 +16,14 @@ For `self.down(self.act(self.gate(x)) * self.up(x))`, where each c is a constant
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from nonlin import _activations as catalog
-from nonlin._backends.cpu.availability import can_compile
+from nonlin._frontends.torch import devices
 from nonlin.torch._patching.algebra import Coefficient
 from nonlin.torch._patching.forms import Kernel
 from nonlin.torch._patching.region import Region
@@ -34,18 +35,12 @@ _PLAIN = frozenset((Tensor, nn.Parameter))
 _FLOATS = frozenset((torch.float32, torch.bfloat16, torch.float16, torch.float64))
 
 
-def _has_gpu_backend(x: Tensor) -> bool:
-    from nonlin._frontends.torch import gpu
-
-    return gpu.accepts(x)
-
-
 def has_kernel(x: Any) -> bool:
     """On anything else nonlin would be a chain of PyTorch's ops, no better than the module's own."""
     return (
         type(x) in _PLAIN
         and x.dtype in _FLOATS
-        and (can_compile() if x.is_cpu else x.is_cuda and _has_gpu_backend(x))
+        and devices.serving(x) is not None
         and x.layout is torch.strided
         and not x.is_nested
     )
@@ -76,6 +71,7 @@ def _launcher(kernel: Kernel, checked: bool) -> Callable[[list[Any], dict[str, A
     `checked` says that x is the module's input, which has passed `has_kernel`.
     """
     function, arguments, save = kernel
+    call = partial(function, save=save) if save else function
     tensors = any(isinstance(each, Coefficient) and (each.over or each.under) for each in arguments.values())
 
     def launch(data: list[Any], parameters: dict[str, Any]) -> Any:
@@ -87,9 +83,11 @@ def _launcher(kernel: Kernel, checked: bool) -> Callable[[list[Any], dict[str, A
                 return None
             data = [x if dtype is x.dtype else x.to(dtype)]
         try:
-            return function(*data, save=save, **parameters)
-        except ValueError:  # raised before anything is written; PyTorch either accepts the call or says why not
-            return None
+            return call(*data, **parameters)
+        except ValueError as error:
+            if not str(error).startswith(f"{function.__name__}: "):
+                raise
+            return None  # a refusal, before anything is written; PyTorch either accepts the call or says why not
 
     return launch
 

@@ -31,10 +31,15 @@ _PURE = {
     *filter(callable, vars(math).values()),
 }
 _WRITES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR", "STORE_SLICE", "DELETE_ATTR", "DELETE_SUBSCR", "IMPORT_NAME")
+_OWN_BACKWARD = "it has a backward pass of its own"
 
 
 class Refusal(BaseException):
     """Why a module is left alone. Not an Exception, so that no library on the way up takes it for its own."""
+
+
+class Fault(BaseException):
+    """Carries an error of nonlin's own past the traced code, in which a `hasattr` could swallow it."""
 
 
 @functools.lru_cache(maxsize=1024)
@@ -66,6 +71,11 @@ def _outside_values(frame: types.FrameType) -> Iterator[tuple[str, Any, Any]]:
                 yield attribute, vars(value).get(attribute), vars(value)
 
 
+def _hands_over(frame: types.FrameType) -> bool:
+    """Whether it is on the way from one of PyTorch's Python functions to `__torch_function__`."""
+    return frame.f_globals is vars(overrides) and frame.f_code.co_name == "handle_torch_function"
+
+
 class Watch:
     """A profiler that sees each function before it runs. The tracer's own, and all below them, are exempt."""
 
@@ -76,15 +86,23 @@ class Watch:
         self.globals: dict[tuple[int, str], tuple[Any, str, Any]] = {}  # (namespace, name, value) of constants read
 
     def __call__(self, frame: types.FrameType, event: str, arg: Any) -> None:
+        try:
+            self._see(frame, event, arg)
+        except Exception as error:
+            raise Fault from error
+
+    def _see(self, frame: types.FrameType, event: str, arg: Any) -> None:
         if self._inside is not None:
             if event == "return" and frame is self._inside:
                 self._inside = None
         elif event == "call":
-            if frame.f_globals is self._exempt or frame.f_code is overrides.handle_torch_function.__code__:
+            if frame.f_globals is self._exempt or _hands_over(frame):
                 self._inside = frame
             else:
                 self._check(frame)
         elif event == "c_call" and frame.f_globals is not globals():
+            if isinstance(arg.__self__, type) and issubclass(arg.__self__, torch.autograd.Function):
+                refuse(_OWN_BACKWARD)
             if arg not in _PURE and arg not in FUNCTIONS:
                 refuse(f"it calls {arg.__name__}")
             self.builtin = arg
@@ -94,8 +112,8 @@ class Watch:
     def _check(self, frame: types.FrameType) -> None:
         if frame.f_globals is vars(torch.nn.functional):
             return
-        if frame.f_code is torch.autograd.Function.apply.__code__:
-            refuse("it has a backward pass of its own")
+        if frame.f_globals is vars(torch.autograd.function):
+            refuse(_OWN_BACKWARD)
         if fault := _read(frame.f_code)[0]:
             refuse(f"its {frame.f_code.co_name} {fault}")
         for name, value, namespace in _outside_values(frame):

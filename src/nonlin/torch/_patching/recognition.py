@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from nonlin._frontends.torch import private
 from nonlin.torch._patching import region
 from nonlin.torch._patching.guards import Path, fingerprints, original_class
 from nonlin.torch._patching.program import Program, program_for
@@ -43,7 +44,9 @@ class Verdicts:
                 return verdict
         if sum(map(len, tuple(self._known.values()))) >= _MOST_STATES:
             return Verdict(None, "its attributes have had too many different values")
-        trace = Trace(module, [(name,) for name, child in module._modules.items() if _is_bare_activation(child)])
+        trace = Trace(
+            module, [(name,) for name, child in private.children(module).items() if _is_bare_activation(child)]
+        )
         verdict = isolated(lambda: _judge(trace, self._cls))._replace(globals=tuple(trace.watch.globals.values()))
         paths = tuple(trace.reads)
         self._known.setdefault(paths, {})[fingerprints(module, paths)] = verdict
@@ -58,7 +61,7 @@ def verdicts_for(cls: type) -> Verdicts:
 
 
 def _is_bare_activation(child: nn.Module | None) -> bool:
-    if child is None or child._modules or type(child).__call__ is not nn.Module.__call__:
+    if child is None or private.children(child) or type(child).__call__ is not nn.Module.__call__:
         return False
     return method_of(type(child)) == "forward" and verdicts_for(type(child)).of(child).bare
 

@@ -35,9 +35,10 @@ def _activation(step: Step, args: list[Any], kwargs: dict[str, Any]) -> Sum:
     if step.name == "softplus" and len(args) < 3:
         kwargs.setdefault("threshold", 20)
     try:
-        return algebra.call(step.name, *formula.bind(tuple(args), kwargs))
+        values = formula.bind(tuple(args), kwargs)
     except TypeError:
         refuse(f"it passes {step.name} an argument that nonlin's lacks")
+    return algebra.call(step.name, *values)
 
 
 def _expanded(step: Step, value_of: Callable[[Any], Any]) -> Sum:

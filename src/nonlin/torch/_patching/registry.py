@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from nonlin._definition import Activation
+from nonlin._frontends.torch import private
 from nonlin.torch._patching.guards import original_class
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -59,12 +60,13 @@ def _probe(shape: tuple[int, ...]) -> Tensor:
 def disagreement(module: nn.Module, cls: type[nn.Module]) -> str | None:
     """How a registered replacement differs from the module's forward. One that cannot be tried is taken on trust."""
     tensors = [*module.parameters(), *module.buffers()]
-    if module._modules or any(each.is_meta for each in tensors):
+    if private.children(module) or any(each.is_meta for each in tensors):
         return None
     channels = max([2, *(max(each.shape, default=1) for each in tensors)])
     for shape in ((64, channels), (2, channels, 32), (2, channels, 4, 8)):
+        x = _probe(shape)
         try:
-            trial, x = copy.deepcopy(module).to("cpu", torch.float64).eval(), _probe(shape)
+            trial = copy.deepcopy(module).to("cpu", torch.float64).eval()
             with torch.no_grad(), torch.random.fork_rng(devices=()):
                 expected = cls.forward(trial, x.clone())
         except Exception:  # it takes another shape, or other arguments

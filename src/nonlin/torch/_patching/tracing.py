@@ -5,17 +5,18 @@ from __future__ import annotations
 import dis
 import operator
 import sys
+import traceback
 import types
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from nonlin.torch._patching import operations
 from nonlin.torch._patching.guards import ABSENT, Path, follow, is_constant, original_class
-from nonlin.torch._patching.purity import Refusal, Watch, refuse
+from nonlin.torch._patching.purity import Fault, Refusal, Watch, refuse
 
 _MOST_STEPS = 200
 _MOST_ROUTES = 16
@@ -98,7 +99,7 @@ class Route:
         return self.symbol(self.steps[-1])
 
     def symbol(self, step: Step) -> Any:
-        symbol = Tensor._make_subclass(Symbol, torch.empty(0))
+        symbol = torch.empty(0).as_subclass(Symbol)
         symbol._step, symbol._route = step, self
         return symbol
 
@@ -116,8 +117,6 @@ class Route:
             elif value is not ABSENT and not is_constant(value):
                 value = StandIn(self, path)
             self._attributes[path] = value
-        if self._attributes[path] is ABSENT:
-            raise AttributeError(path[-1])
         return self._attributes[path]
 
     def branch(self, condition: Symbol) -> bool:
@@ -145,7 +144,7 @@ class Symbol(Tensor):
         if name == "__class__" and self._route.trace.watch.builtin is isinstance:
             refuse("it depends on the type of a value")
         if name.startswith("__") or name in ("_step", "_route"):
-            return object.__getattribute__(self, name)
+            return object.__getattribute__(self, name) if name in dir(Symbol) or name[1] != "_" else _absent(name)
         if name in operations.METADATA_PROPERTIES:
             return self._route.record(name, operator.attrgetter(name), self)
         if name.endswith("_"):
@@ -190,6 +189,10 @@ for _name in ("hash", "len", "index", "int", "float", "repr", "format", "array")
     setattr(Symbol, f"__{_name}__", _refusing("it makes a Python value of a tensor or a shape"))
 
 
+def _absent(name: str) -> NoReturn:
+    raise AttributeError(name)
+
+
 class StandIn:
     """The module, or an object reached from it. It notes what is read, and cannot be written to."""
 
@@ -202,7 +205,11 @@ class StandIn:
         route, path = object.__getattribute__(self, "_place")
         if name == "__class__":  # for `isinstance` and `super`
             return original_class(type(follow(route.trace.module, path)))
-        return route.attribute((*path, name))
+        try:
+            value = route.attribute((*path, name))
+        except AttributeError as error:
+            raise Fault from error
+        return _absent(name) if value is ABSENT else value
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         route, path = object.__getattribute__(self, "_place")
@@ -222,6 +229,13 @@ class StandIn:
     __bool__ = __eq__ = __iter__ = __getitem__ = _refusing("it looks into a container or an object")
 
 
+def _is_the_modules(error: Exception) -> bool:
+    """Whether the tracer's last step before the error was to run the module's code, or to raise it as Python would."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    last = next(frame for frame in reversed(frames) if frame.f_globals.get("__package__") == __package__)
+    return last.f_code in [each.__code__ for each in (Watch.run, Watch.nested, follow, _absent)]
+
+
 class Trace:
     """Every route through one method of a module. The children in `inlinable` are traced too, others only called."""
 
@@ -238,7 +252,11 @@ class Trace:
             route = Route(self, waiting.pop())
             try:
                 result = self.watch.run(method, StandIn(route, ()), route.symbol(route.steps[1]))
+            except Fault as fault:
+                raise fault.__cause__ or fault from None
             except Exception as error:
+                if not _is_the_modules(error):
+                    raise
                 raise Refusal(f"it cannot be traced on one tensor ({type(error).__name__})") from None
             route.record("return", _identity, result)
             routes.append(route)

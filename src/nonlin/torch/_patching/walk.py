@@ -7,9 +7,10 @@ import inspect
 import re
 from collections.abc import Iterator
 
-from torch import nn
+from torch import fx, jit, nn
 from torch.nn.utils import parametrize
 
+from nonlin._frontends.torch import private
 from nonlin.torch._options import WithOptions
 from nonlin.torch._patching.classes import FUSED, RECOMPUTING, features_of, with_features
 from nonlin.torch._patching.guards import ORIGINAL, original_class
@@ -66,7 +67,7 @@ def _obstacle(module: nn.Module) -> str | None:
     """Why a new class would have no effect on this module, or would break it."""
     if "forward" in vars(module):
         return "its forward is set on the instance"
-    if hasattr(module, "_c") or hasattr(module, "_graph"):
+    if isinstance(module, jit.ScriptModule | fx.GraphModule):
         return "it is a TorchScript or fx module"
     if parametrize.is_parametrized(module) and not features_of(type(module)):
         return "it has a parametrization; patch before adding one"
@@ -105,9 +106,9 @@ def _is_candidate(module: nn.Module) -> bool:
         return True
     instructions = _instructions(module)
     activates = any(isinstance(each.argval, str) and each.argval in ACTIVATIONS for each in instructions)
-    if not module._modules:
+    if not private.children(module):
         kinds = type(module).__mro__
         return activates or any(_ACTIVATION_NAME.search(k.__name__) or "activation" in k.__module__ for k in kinds)
     multiplies = any(each.argrepr in ("*", "*=") or each.argval in ("mul", "mul_") for each in instructions)
-    gates = activates or any(not child._modules and _is_candidate(child) for child in module.children())
+    gates = activates or any(not private.children(child) and _is_candidate(child) for child in module.children())
     return gates and (multiplies or "super" in [each.argval for each in instructions])

@@ -1,0 +1,48 @@
+"""A kernel's allocations and launch, for tensors of particular layouts, as a few lines of Python."""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+
+from nonlin._frontends.base import Site
+from nonlin._frontends.shortcuts import Arrays, Lines, add_results, listed
+from nonlin._frontends.torch import devices, private
+from nonlin._frontends.torch.library import operand_of
+from nonlin._kernels.layout import Operand
+from nonlin._kernels.op import Op
+
+
+def _freed(op: Op) -> NoReturn:
+    raise ValueError(f"{op.name}: a tensor must have memory for its elements, got one whose storage is empty")
+
+
+def add_kernel(
+    lines: Lines, site: Site, values: Sequence[Any], args: Sequence[Any], spare: Sequence[Operand] = ()
+) -> list[str] | None:
+    """For values like these, whose tensors are plain. `args` are the op's inputs, and the lines have the site's names
+    and addresses. Returns the results, then an empty tensor for each of `spare`; or None if no kernel runs there."""
+    op, tensors = site.op, {position: values[position] for position in site.arrays}
+    first, *others = tensors.values()
+    # A kernel gets bare addresses, so nothing later would notice a second device. And under vmap a mask has been
+    # unpacked into booleans, which no kernel reads.
+    if any(each.device != first.device for each in others) or any(
+        each.is_condition and arg.dtype is torch.bool for each, arg in zip(op.inputs, args, strict=True)
+    ):
+        return None
+    if (device := devices.serving(first)) is None:
+        return None
+    operands = [operand_of(op, k, each) for k, each in enumerate((*args, *(values[k] for k in site.out)))]
+    plan = device.plan(op, operands[: len(args)], operands[len(args) :])
+    filled = [position for position, tensor in tensors.items() if tensor.numel()]
+    if not all(values[position].untyped_storage().nbytes() for position in filled):
+        _freed(op)
+
+    if addresses := " and ".join(f"a{position}" for position in filled):
+        lines.add(f"if not ({addresses}): {lines.name(_freed)}({lines.name(op)})")
+    words, results = add_results(lines, Arrays(device.allocator, "a{}", "r{}.data_ptr()"), site, plan, values)
+    device.add_launch(lines, plan, words, results)
+    if site.out:
+        lines.add(f"{lines.name(private.increment_versions)}(({listed(results[: len(site.out)])}))")
+    lines.add(*(f"spare{k} = {lines.name(device.allocator(each))}()" for k, each in enumerate(spare)))
+    return [*results, *(f"spare{k}" for k in range(len(spare)))]

@@ -1,0 +1,190 @@
+"""Autograd, in both directions. A derivative is itself an op, so it is differentiable in the same way, to any order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+import torch
+
+from nonlin._frontends.base import Frontend, Function, Site
+from nonlin._frontends.shortcuts import Lines, listed
+from nonlin._frontends.torch import private
+from nonlin._frontends.torch.context import PLAIN_TYPES
+from nonlin._frontends.torch.guards import event_name
+from nonlin._frontends.torch.library import TORCH_DTYPES, operand_of
+from nonlin._kernels import dtypes
+from nonlin._kernels.layout import Operand
+from nonlin._kernels.op import Op, derived, jvp, vjp
+from nonlin._kernels.saving import Scheme
+
+Tensor = torch.Tensor
+Gradients = tuple[Tensor | None, ...]
+
+# A mask cuts the backward pass off from x, so that PyTorch would refuse to differentiate it along x, where its own ops
+# give zeros. An empty second output, the anchor, is saved with the mask and leads back to x instead.
+ANCHOR = Operand(dtypes.FLOAT32, (0,), (4,))
+_RESULTS: dict[str | None, slice] = {"output": slice(1), "mask": slice(1, None)}  # those that a scheme saves
+
+# Told of each activation that keeps its inputs: a function that gives its output again, those inputs, and the output.
+OBSERVER: ContextVar[Callable[[Function, Sequence[Any], Tensor], None] | None] = ContextVar("observer", default=None)
+
+
+class Kept(NamedTuple):
+    """What is kept of a call, and why."""
+
+    wrt: tuple[int, ...]  # the op's inputs that need gradients
+    scheme: Scheme | None = None  # None keeps all the inputs of any op
+    anchored: bool = False
+    for_tangents: bool = False
+
+
+class Record:
+    """How autograd records the calls at one site, whatever their layouts. For `leaky_relu(x, 0.2)` it writes:
+
+        def compute(x, slope, address):
+            <the forward op's launch, which gives y, mask and anchor>
+            return record, (<x's layout>, slope), (mask, anchor), (y, anchor)    # others, saved tensors, outputs
+
+        def run(x, slope, address):
+            return Function.apply(x, (compute, (x, slope, address)))[0]
+
+    The backward op is called as any other is, with the others, then the saved tensors, then the gradients.
+    """
+
+    def __init__(self, frontend: Frontend, site: Site, kept: Kept) -> None:
+        self._frontend, self._site, self._kept = frontend, site, kept
+        self.overwrites, self.for_tangents = bool(site.out), kept.for_tangents
+        self._save = kept.scheme.save if kept.scheme else None
+        tensors, has_result = [k for k, at in enumerate(site.inputs) if at in site.arrays], self._save in _RESULTS
+        self._unread = (
+            {*tensors} - kept.scheme.backward.used - {*site.channelwise} if kept.scheme and has_result else ()
+        )
+        self._connected = tuple(k for k in tensors if k in kept.wrt or kept.for_tangents or (k == 0 and site.out))
+
+        # The row of what is kept: the op's inputs, any result, any anchors. A subclass tells a route not to guard.
+        self._tensor = next((site.kinds[k] for k in site.arrays if site.kinds[k] not in PLAIN_TYPES), Tensor)
+        self._kinds = [
+            Operand if k in self._unread or at in site.layouts else self._tensor if k in tensors else float
+            for k, at in enumerate(site.inputs)
+        ]
+        self._anchors = kept.anchored + len(site.anchors)
+        self._kinds += [self._tensor] * (has_result + self._anchors)
+
+    def function(self, lines: Lines, results: Sequence[str], args: Sequence[Any], apply: Any = None) -> Function:
+        """The recorded call. `lines` give the forward op's results and any anchor, for inputs like `args`."""
+        site, run, anchored = self._site, Lines(lines.parameters), self._kept.anchored
+        if copies := self.overwrites and self._save == "input":
+            lines.parameters.append("copy")
+            run.add(f"copy = v{site.out[0]}.clone()")
+
+        def inputs(into: Lines) -> list[str]:
+            names = [*site.names, *map(into.name, site.constants)]
+            return ["copy" if copies and not k else names[at] for k, at in enumerate(site.inputs)]
+
+        anchors = [site.names[at] for at in site.anchors]
+        row = [*inputs(lines), *results[_RESULTS.get(self._save, slice(0))], *anchors]
+        for k in self._unread:
+            row[k] = lines.name(operand_of(site.op, k, args[k]))
+        others, saved = (listed(row[k] for k in each) for each in self._apart)
+        outputs = listed(results[::2]) if anchored else listed(results) if site.several else results[0]
+        compute = lines.returning(f"{lines.name(self)}, ({others}), ({saved}), ({outputs})")
+
+        connected = listed([*(site.names[site.inputs[k]] for k in self._connected), *anchors])
+        apply = run.name(apply or _function(event_name(site.op)))
+        run.add(f"y = {apply}({connected}({run.name(compute)}, ({listed(lines.parameters)})))")
+        if self._save == "input":
+            run.add(f"if observer := {run.name(OBSERVER.get)}():")
+            run.add(f"    observer({run.name(self)}.again, ({listed(inputs(run))}), y)")
+        return run.returning("y[0]" if anchored else "y")
+
+    @cached_property
+    def _apart(self) -> tuple[list[int], list[int]]:
+        """The places in the row of the numbers and layouts, and of the tensors."""
+        saved = [k for k, kind in enumerate(self._kinds) if kind is self._tensor]
+        return [k for k in range(len(self._kinds)) if k not in saved], saved
+
+    def _route(self, op: Op, more: int) -> Function:
+        """For an op of what is kept, then of `more` tensors."""
+        order, count = [*self._apart[0], *self._apart[1]], len(self._kinds)
+        inputs = *map(order.index, range(count - self._anchors)), *range(count, count + more)
+        kinds, anchors = (*[self._kinds[k] for k in order], *[self._tensor] * more), range(count - self._anchors, count)
+        site = Site(op, kinds, (), inputs, (), self._site.channelwise, True, anchors=(*anchors,), is_inner=True)
+        return self._frontend.prepare(site)
+
+    def _backward_route(self, given: tuple[int, ...]) -> Function:
+        wrt, scheme = self._kept[:2]
+        return self._route(scheme.backward if scheme else vjp(self._site.op, wrt, given), len(given))
+
+    @cached_property
+    def usual_route(self) -> Function | None:
+        """To the gradients of all the Function's tensors from that of one output, if there is no more to it."""
+        is_usual = self._connected == self._kept.wrt and not self._site.anchors
+        return self._backward_route((0,)) if is_usual and self._connected and len(self._site.op.like) == 1 else None
+
+    def backward(self, ctx: Any, gradients: Gradients) -> Gradients:
+        """One for each of the Function's arguments, though outputs may lack theirs and inputs need none."""
+        wrt, anchors = self._kept.wrt, len(self._site.anchors)
+        given = {k: g for k, g in enumerate(gradients[: len(self._site.op.like)]) if g is not None}
+        if not given:
+            x, through = (ctx.others[0], gradients[1]) if self._kept.anchored else (None, None)
+            zeros = through.new_zeros(x.shape, dtype=TORCH_DTYPES[x.dtype]) if x and through is not None else None
+            return zeros, *[None] * (len(self._connected) + anchors)
+        saved = ctx.saved_tensors
+        found = self._backward_route(tuple(given))(*ctx.others, *saved, *given.values()) if wrt else ()
+        return *map(dict(zip(wrt, found, strict=True)).get, self._connected), *saved[len(saved) - anchors :], None
+
+    def jvp(self, others: Sequence[Any], saved: Sequence[Tensor], tangents: Gradients) -> Gradients:
+        op = self._site.op
+        given = {k: tangent for k, tangent in zip(self._connected, tangents, strict=False) if tangent is not None}
+        found = iter(self._route(jvp(op, tuple(given)), len(given))(*others, *saved, *given.values()))
+        return tuple(None if output.is_condition else next(found) for output in op.outputs)
+
+    @private.never_compiled
+    def again(self, *args: Any) -> Any:
+        site = Site.in_order(self._site.op, tuple(map(type, args)))
+        return self._frontend.prepare(site._replace(channelwise=self._site.channelwise, several=False))(*args)
+
+
+@derived
+def record_of(op: Op, frontend: Frontend, site: Site, kept: Kept) -> Record:
+    return Record(frontend, site, kept)
+
+
+_save, _materialize = private.setters
+
+
+def _forward(ctx: Any, *tensors_and_call: Any) -> Any:
+    compute, values = tensors_and_call[-1]
+    record, ctx.others, saved, outputs = compute(*values)
+    ctx.record = record
+    _save(ctx, saved)
+    _materialize(ctx, False)
+    if record.overwrites:
+        ctx.mark_dirty(tensors_and_call[0])
+    elif record.for_tangents:
+        ctx.save_for_forward(*saved)
+    return outputs
+
+
+def _backward(ctx: Any, g: Tensor | None, *more: Tensor | None) -> Gradients:
+    record: Record = ctx.record
+    if g is None or (route := record.usual_route) is None:
+        return record.backward(ctx, (g, *more))
+    return *route(*ctx.others, *ctx.saved_tensors, g), None
+
+
+def _jvp(ctx: Any, *tangents: Tensor | None) -> Gradients:
+    record: Record = ctx.record
+    return record.jvp(ctx.others, ctx.saved_tensors, tangents)
+
+
+METHODS: private.Methods = {"forward": _forward, "backward": _backward, "jvp": _jvp}
+
+
+@lru_cache(maxsize=256)
+def _function(name: str) -> private.Apply:
+    """The one Function, under each activation's name."""
+    return private.function(name, METHODS)
