@@ -4,7 +4,7 @@
     python tools/compile_gpu.py silu gelu --targets sm_90 --dtypes bfloat16
 
 It needs Triton, and no GPU. The table is rewritten by a run that covers all of it. The exit status is 1 if any kernel
-has narrow accesses, local memory, atomics or an inexact instruction.
+has narrow accesses, local memory, atomics, an inexact instruction or a contraction.
 """
 
 import argparse

@@ -12,7 +12,7 @@ from nonlin._kernels.op import Op, parts, vjp
 
 _X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 _TRIPLES = {"avx2": _X86, "avx512": _X86, "neon": _ARM}
-_GPUS = ("sm_80", "sm_90", "gfx942")
+_GPUS = ("sm_80", "sm_90", "sm_100", "gfx942")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

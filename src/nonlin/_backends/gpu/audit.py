@@ -8,7 +8,7 @@ from graphlib import TopologicalSorter
 from math import prod
 
 from triton import knobs
-from triton.compiler import CompiledKernel
+from triton.compiler import CompiledKernel, make_backend
 
 from nonlin._backends.gpu.tiling import THREADS, Tiling
 
@@ -16,7 +16,7 @@ _INSTRUCTIONS_A_BYTE = 10  # an H100 SXM issues 132·128 a cycle at 1.98 GHz, an
 
 _INEXACT = {
     "ptx": r"\.approx\b|\bdiv\.full\b|\.ftz\b",
-    # v_rcp and v_sqrt only seed the exact sequences for a quotient and a root.
+    # v_rcp, v_sqrt and v_rsq_f64 only seed LLVM's exact sequences for a quotient and a root.
     "amdgcn": r"\bv_(exp|log|sin|cos)_f|\bv_rsq_f32|\bv_ma[cd]_f32|denorm_mode_(32|16_64) [012]",
 }
 _WIDE = {"ptx": r"\b{}\.global\S*\.(v4\.b32|v2\.b64)", "amdgcn": r"\b(global|buffer)_{}_dwordx4"}
@@ -41,6 +41,25 @@ def resources(kernel: CompiledKernel) -> tuple[int, int]:
     return int(used["vgpr_count"]), int(used["private_segment_fixed_size"])
 
 
+def _fused(cubin: bytes) -> int:
+    return len(re.findall(r"\b[FD]FMA", _cuobjdump(cubin, "-sass")))
+
+
+def _contractions(kernel: CompiledKernel) -> int:
+    """The fused multiply-adds that ptxas made of a product and a sum.
+
+    The PTX does not say how many to expect, since ptxas unrolls loops and expands quotients. So it is assembled again
+    with a sum in place of each product, which leaves nothing to contract. The rounding keeps those sums distinct.
+    """
+    without_products, products = re.subn(r"\bmul(\.rn)?(?=\.f(32|64))", "add.rz", kernel.asm["ptx"])
+    if not products:
+        return 0
+    target = kernel.metadata.target
+    backend = make_backend(target)
+    options = backend.parse_options({"enable_fp_fusion": kernel.metadata.enable_fp_fusion})
+    return max(_fused(kernel.asm["cubin"]) - _fused(backend.make_cubin(without_products, {}, options, target.arch)), 0)
+
+
 def faults(kernel: CompiledKernel) -> list[str]:
     """What is wrong with a kernel for aligned operands."""
     language = "ptx" if "ptx" in kernel.asm else "amdgcn"
@@ -51,6 +70,8 @@ def faults(kernel: CompiledKernel) -> list[str]:
         found.append("atomics")
     if re.search(r"\bf(add|sub|mul|div) (fast|contract|reassoc|afn|arcp)\b|llvm\.fmuladd", kernel.asm["llir"]):
         found.append("fast-math flags")
+    if language == "ptx" and (fused := _contractions(kernel)):
+        found.append(f"{fused} contractions")
     if spilled := resources(kernel)[1]:
         found.append(f"{spilled} bytes of local memory")
     return found

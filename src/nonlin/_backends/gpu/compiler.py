@@ -6,18 +6,21 @@ Triton specialises on nothing but what `Source` declares, and a launch takes pla
 
 import hashlib
 import linecache
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import triton
 import triton.language as tl
 from triton.compiler import ASTSource
 
+from nonlin._backends.gpu import exact
 from nonlin._backends.gpu.source import Source
 from nonlin._backends.gpu.tiling import THREADS, VECTOR
 from nonlin._locks import ForkSafeLock
 
 Aligned = tuple[bool, ...]  # for each operand, whether it is a pointer to a multiple of 16 bytes
+
+VERSION = tuple(map(int, triton.__version__.split(".")[:2]))
 
 # The interpreter patches triton.language while it runs, so it excludes a compilation too.
 LOCK = ForkSafeLock()
@@ -25,7 +28,7 @@ LOCK = ForkSafeLock()
 # No contraction of a·b + c, and subnormals kept in libdevice. A backend ignores the options that it does not know.
 _OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False, "sanitize_overflow": False, "num_stages": 1}
 # A maximum that passes over NaN would, on AMD, also drop the number beside a signalling one.
-_COMBINERS = {"add": "a + b", "larger": "tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)"}
+_COMBINERS = {"add": ("a, b", "a + b"), "larger": ("a, b", "tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)")}
 
 # Never evicted: Triton unloads a kernel that is collected, and a CUDA graph may still refer to it.
 _loaded: dict[tuple[Source, Aligned, int], Any] = {}
@@ -40,6 +43,11 @@ def define(name: str, text: str, **names: Any) -> Any:
     return namespace[name]
 
 
+def define_each(forms: Mapping[str, tuple[str, str]]) -> dict[str, Any]:
+    """Functions of one expression, from their parameters and that expression."""
+    return {name: define(name, f"def {name}({given}):\n    return {value}\n") for name, (given, value) in forms.items()}
+
+
 def multiples(source: Source, aligned: Aligned) -> dict[int, int]:
     """What the kernel is promised: these arguments are multiples of these numbers."""
     found = {k: each.multiple_of for k, each in enumerate(source.parameters) if each.multiple_of > 1}
@@ -49,11 +57,9 @@ def multiples(source: Source, aligned: Aligned) -> dict[int, int]:
 def build(source: Source, aligned: Aligned, target: Any) -> Any:
     """Triton's compiled kernel for a `GPUTarget`, which need not be present."""
     with LOCK:
-        combiners = {
-            name: triton.JITFunction(define(name, f"def {name}(a, b):\n    return {value}\n"))
-            for name, value in _COMBINERS.items()
-        }
-        function = triton.JITFunction(define(source.name, source.text, **combiners))
+        forms = _COMBINERS | exact.forms(target.backend, target.arch, VERSION)
+        called = {name: triton.JITFunction(each) for name, each in define_each(forms).items()}
+        function = triton.JITFunction(define(source.name, source.text, **called))
         signature = {each.name: each.type for each in source.parameters}
         attributes = {(k,): [["tt.divisibility", multiple]] for k, multiple in multiples(source, aligned).items()}
         options = _OPTIONS | {"num_warps": THREADS // target.warp_size}

@@ -15,7 +15,8 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
 
-from nonlin._backends.gpu.compiler import LOCK, Aligned, define, multiples
+from nonlin._backends.gpu import exact
+from nonlin._backends.gpu.compiler import LOCK, Aligned, define, define_each, multiples
 from nonlin._backends.gpu.source import Source
 
 _SCALARS = {"fp64": np.float64, "i32": np.int32, "u32": np.uint32, "i64": np.int64}
@@ -24,11 +25,17 @@ _ELEMENTS = {name: name for name in ("fp16", "bf16", "fp32", "fp64")} | {
 }
 
 
+def _range(steps: Any) -> range:
+    """The interpreter's scalars have shape (1,), and Triton 3.6 gives them to `int`, which recent NumPy refuses."""
+    return range(steps.handle.data.item())
+
+
 @cache
 def _function(source: Source) -> Any:
     # The interpreter reduces with NumPy only when it is given Triton's own combiners.
     combiners = {"add": tl.standard._sum_combine, "larger": tl.standard._elementwise_max}
-    function = interpreter.InterpretedFunction(define(source.name, source.text, **combiners))
+    names = combiners | define_each(exact.PLAIN) | {"range": _range}
+    function = interpreter.InterpretedFunction(define(source.name, source.text, **names))
     function.rewrite()
     return function
 
@@ -67,6 +74,22 @@ def _as_hardware_rounds() -> Iterator[None]:
             delattr(interpreter.interpreter_builder, name)
 
 
+@contextmanager
+def _language_restored() -> Iterator[None]:
+    """An interpreter that leaves its patches in triton.language would break every later compilation."""
+    patched = tl, tl.core, tl.math, tl.tensor, tl.dtype, tl.core.tensor_descriptor_base
+    before = [] if hasattr(interpreter, "_LangPatchScope") else [(each, dict(vars(each))) for each in patched]
+    try:
+        yield
+    finally:
+        for owner, members in before:
+            for name, value in list(vars(owner).items()):
+                if name not in members:
+                    delattr(owner, name)
+                elif value is not members[name]:
+                    setattr(owner, name, members[name])
+
+
 def launcher(source: Source, aligned: Aligned, programs: int) -> Callable[..., None]:
     """As `compiler.launcher`, for addresses in the CPU's memory."""
 
@@ -75,7 +98,7 @@ def launcher(source: Source, aligned: Aligned, programs: int) -> Callable[..., N
         if any(values[k] % multiple for k, multiple in multiples(source, aligned).items()):
             raise AssertionError(f"misaligned arguments {values} for {source.parameters}")
         arguments = [_argument(each.type, value) for each, value in zip(source.parameters, values, strict=True)]
-        with LOCK, _as_hardware_rounds(), np.errstate(all="ignore"), warnings.catch_warnings():
+        with LOCK, _language_restored(), _as_hardware_rounds(), np.errstate(all="ignore"), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "All-NaN slice", RuntimeWarning)  # from a maximum
             _function(source)[(programs,)](*arguments)
 

@@ -12,7 +12,7 @@ from nonlin._kernels.dtypes import MASK, DType
 from nonlin._kernels.layout import NUMBER, Operand, dense
 from nonlin._kernels.op import Op
 
-TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
+TARGETS = {f"sm_{each}": ("cuda", each, 32) for each in (80, 90, 100)} | {"gfx942": ("hip", "gfx942", 64)}
 
 _SIDE = 4096
 # Debug sections, line marks and their labels. They refer to generated source, and are most of the text.

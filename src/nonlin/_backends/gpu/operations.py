@@ -15,7 +15,8 @@ from nonlin._kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, MASK, NU
 from nonlin._kernels.layout import Shape
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
-_CALLS = {"fma": "tl.fma", "abs": "tl.abs", "floor": "tl.floor", "select": "tl.where"}
+_CALLS = {"fma": "tl.fma", "abs": "tl.abs", "floor": "tl.floor", "sqrt": "tl.sqrt", "select": "tl.where"}
+_IN_FLOAT32 = {"mul": "multiply", "div": "divide", "sqrt": "sqrt", "floor": "floor"}  # functions of `exact`
 _BITWISE = {"bit_and": "&", "bit_xor": "^", "bit_add": "+", "shift_left": "<<", "shift_right": ">>"}
 
 
@@ -76,7 +77,9 @@ class Operations:
         return self.let(self._formula(expr, args))
 
     def _formula(self, expr: Expr, args: list[str]) -> str:
-        op, single = expr.op, self.compute is FLOAT32
+        op = expr.op
+        if op in _IN_FLOAT32 and self.compute is FLOAT32:
+            return f"{_IN_FLOAT32[op]}({', '.join(args)})"
         if op in _INFIX:
             return f" {_INFIX[op]} ".join(args)
         if op in _CALLS:
@@ -97,10 +100,8 @@ class Operations:
                 return f"~{args[0]}"
             case "signbit":
                 return f"{args[0]}.to(tl.int{8 * self.compute.size}, bitcast=True) < 0"
-            case "div":  # the plain forms of these two are approximate in float32, and exact in float64
-                return f"tl.div_rn({args[0]}, {args[1]})" if single else f"{args[0]} / {args[1]}"
-            case "sqrt":
-                return f"tl.sqrt_rn({args[0]})" if single else f"tl.sqrt({args[0]})"
+            case "div":
+                return f"{args[0]} / {args[1]}"
             case "round":
                 return self._round(args[0])
         raise NotImplementedError(f"no GPU instruction for {op}")

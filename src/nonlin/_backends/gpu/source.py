@@ -28,7 +28,10 @@ class Parameter(NamedTuple):
 
 
 class Source(NamedTuple):
-    """The operands come first among the parameters. The text may call `add` and `larger` to combine a reduction."""
+    """The operands come first among the parameters.
+
+    The text may call the functions of `exact`, and `add` and `larger` to combine a reduction.
+    """
 
     name: str
     text: str
