@@ -1,4 +1,4 @@
-"""The models that benchmarks/models.py trains, each with its input and its loss."""
+"""The models that benchmarks/models.py and tools/gpu_report.py train, each with its input and its loss."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,7 +10,9 @@ from transformers import (
     ApertusForCausalLM,
     DacConfig,
     DacModel,
+    GPT2Config,
     GPT2LMHeadModel,
+    LlamaConfig,
     LlamaForCausalLM,
     MobileNetV2Config,
     MobileNetV2ForImageClassification,
@@ -24,13 +26,13 @@ class Task(NamedTuple):
     loss: Callable[[Any], Tensor]  # of the model, or of its compiled form
 
 
-def _language(model: Any, batch: int) -> Task:
-    tokens = torch.randint(model.config.vocab_size, (batch, 256))
+def _language(model: Any, batch: int, length: int = 256) -> Task:
+    tokens = torch.randint(model.config.vocab_size, (batch, length))
     return Task(model, lambda run: run(input_ids=tokens, labels=tokens, use_cache=False).loss)
 
 
-def _vision(model: nn.Module) -> Task:
-    images, labels = torch.randn(4, 3, 224, 224), torch.randint(1000, (4,))
+def _vision(model: nn.Module, batch: int = 4, side: int = 224) -> Task:
+    images, labels = torch.randn(batch, 3, side, side), torch.randint(1000, (batch,))
     return Task(model, lambda run: run(pixel_values=images, labels=labels).loss)
 
 
@@ -45,33 +47,50 @@ def smollm2() -> Task:
     return _language(model, batch=1)
 
 
-def apertus() -> Task:
-    """Apertus* (2×256)"""
-    config = ApertusConfig(  # the proportions of Apertus-8B, at an eighth of its width and depth
-        hidden_size=512,
-        intermediate_size=2688,
-        num_hidden_layers=4,
-        num_attention_heads=4,
-        num_key_value_heads=1,
-        vocab_size=1024,
+def gpt2(width: int, layers: int, batch: int, length: int) -> Task:
+    config = GPT2Config(n_embd=width, n_layer=layers, n_head=width // 64, vocab_size=64 * width)
+    return _language(GPT2LMHeadModel(config), batch, length)
+
+
+def llama(width: int, layers: int, batch: int, length: int) -> Task:
+    config = LlamaConfig(
+        hidden_size=width,
+        intermediate_size=4 * width,
+        num_hidden_layers=layers,
+        num_attention_heads=width // 64,
+        num_key_value_heads=max(width // 256, 1),
+        vocab_size=16 * width,
     )
-    return _language(ApertusForCausalLM(config).float(), batch=2)
+    return _language(LlamaForCausalLM(config), batch, length)
 
 
-def dac() -> Task:
+def apertus(width: int = 512, layers: int = 4, batch: int = 2, length: int = 256) -> Task:
+    """Apertus* (2×256)"""
+    config = ApertusConfig(  # the proportions of Apertus-8B, by default at an eighth of its width and depth
+        hidden_size=width,
+        intermediate_size=width * 21 // 4,
+        num_hidden_layers=layers,
+        num_attention_heads=width // 128,
+        num_key_value_heads=max(width // 512, 1),
+        vocab_size=2 * width,
+    )
+    return _language(ApertusForCausalLM(config).float(), batch, length)
+
+
+def dac(width: int = 32, batch: int = 2, samples: int = 16384) -> Task:
     """DAC* (2×16384)"""
-    audio = torch.randn(2, 1, 16384) / 10
+    audio = torch.randn(batch, 1, samples) / 10
 
     def loss(run: Any) -> Tensor:
         output = run(audio)
         return output.loss.mean() + (output.audio_values - audio[:, 0]).square().mean()
 
-    return Task(DacModel(DacConfig(encoder_hidden_size=32, decoder_hidden_size=512)), loss)
+    return Task(DacModel(DacConfig(encoder_hidden_size=width, decoder_hidden_size=16 * width)), loss)
 
 
-def mobilenet() -> Task:
+def mobilenet(batch: int = 4, side: int = 224) -> Task:
     """MobileNetV2* (4×224²)"""
-    return _vision(MobileNetV2ForImageClassification(MobileNetV2Config(num_labels=1000)))
+    return _vision(MobileNetV2ForImageClassification(MobileNetV2Config(num_labels=1000)), batch, side)
 
 
 def resnet() -> Task:
@@ -79,10 +98,10 @@ def resnet() -> Task:
     return _vision(ResNetForImageClassification(ResNetConfig(num_labels=1000)))
 
 
-def pinn() -> Task:
+def pinn(count: int = 8192) -> Task:
     """Physics-informed MLP* (8192 points)"""
     hidden = [layer for width in (1, 64, 64, 64) for layer in (nn.Linear(width, 64), nn.SiLU())]
-    points = torch.rand(8192, 1)
+    points = torch.rand(count, 1)
 
     def loss(run: Any) -> Tensor:
         """The residual of u″ = −sin x."""

@@ -53,7 +53,9 @@ def disagreement(ours: Sequence[Any], theirs: Sequence[Any], dtype: str) -> str 
     return None
 
 
-def _measure(problem: Problem, peers: Sequence[str], rounds: int, on_tensors: bool) -> dict[str, Any]:
+def measure(
+    problem: Problem, peers: Sequence[str], rounds: int, clock: timing.Clock, *, on_tensors: bool
+) -> dict[str, Any]:
     runs = (contenders.nonlin_on_tensors if on_tensors else contenders.nonlin_on_arrays)(problem)
     ours, dropped = runs["nonlin"](), {}
     for run in runs.values():
@@ -69,11 +71,11 @@ def _measure(problem: Problem, peers: Sequence[str], rounds: int, on_tensors: bo
         elif peer is not None:
             runs[name] = peer
     del ours
-    seconds = timing.interleaved(runs, rounds, timing.host_clock if problem.device == "cpu" else timing.device_clock)
+    seconds = timing.interleaved(runs, rounds, clock)
     return {"microseconds": {name: float(f"{each * 1e6:.4g}") for name, each in seconds.items()}, "dropped": dropped}
 
 
-def _processor() -> str:
+def processor() -> str:
     with suppress(OSError, StopIteration):
         lines = Path("/proc/cpuinfo").read_text().splitlines()
         return next(line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
@@ -97,11 +99,12 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     chosen, on_cpu = workloads(args.functions), args.device == "cpu"
     sizes = args.sizes or ([2**10, 2**16, 2**20, 2**24] if on_cpu else [2**26])
     if on_cpu:
-        hardware = f"{_processor()} ({f'{jit.host().cpu}, {jit.host().name}' if can_compile() else 'portable backend'})"
+        hardware = f"{processor()} ({f'{jit.host().cpu}, {jit.host().name}' if can_compile() else 'portable backend'})"
     else:
         hardware = _prepare_gpu(args.device, sizes)
     peers, threads = _peers(args), args.threads or nonlin.get_num_threads()
     on_tensors = not on_cpu or "pytorch" in peers or "compile" in peers
+    clock = timing.host_clock if on_cpu else timing.device_clock
     timing.steady_the_allocator()
     nonlin.set_num_threads(threads)
     if on_tensors:
@@ -115,7 +118,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         for mode in args.modes:
             problem = Problem(workload, arrays, g, mode != "forward", args.device, threads)
             with np.errstate(all="ignore"):
-                measured = _measure(problem, peers, args.rounds, on_tensors)
+                measured = measure(problem, peers, args.rounds, clock, on_tensors=on_tensors)
             rows.append({"function": workload.name, "dtype": dtype, "size": size, "mode": mode, **measured})
     modules = ["nonlin", "llvmlite", *(PEERS[name][1][0] for name in peers)]
     return {
