@@ -6,13 +6,15 @@ import json
 import shutil
 import sys
 import time
-from contextlib import closing
+from contextlib import closing, nullcontext
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
 from support.processes import ROOT, linux_only, run
 
-pytest.importorskip("torch")
+torch = pytest.importorskip("torch")
 pytest.importorskip("triton")
 pytestmark = linux_only
 
@@ -144,3 +146,26 @@ def test_another_backend_does_not_pass_for_the_kernels(tool):
 def test_a_share_is_of_the_copys_bytes_a_second(tool):
     figures = {"bytes": 600, "copy_bytes": 400, "microseconds": {"copy": 2.0, "nonlin": 4.0}}
     assert tool(".bandwidth").share(figures, "nonlin") == 0.75
+
+
+@pytest.mark.parametrize(
+    ("check", "finished", "wrong"),
+    [
+        ("CUDA graph", False, "a replay differs from a plain call"),
+        ("side stream", True, "the host waited for the device"),
+        ("side stream", False, None),
+    ],
+)
+def test_the_checks_of_streams_against_a_stand_in(tool, monkeypatch, check, finished, wrong):
+    """It has torch.cuda's signatures, and runs everything at once. So its graphs record nothing."""
+    streams = tool(".streams")
+    names = ("Stream", "CUDAGraph", "graph", "stream", "synchronize", "_sleep")
+    cuda = SimpleNamespace(**{name: mock.create_autospec(getattr(torch.cuda, name)) for name in names})
+    cuda.Stream = lambda: SimpleNamespace(record_event=lambda: SimpleNamespace(query=lambda: finished))
+    cuda.stream.return_value = cuda.graph.return_value = nullcontext()
+    monkeypatch.setattr(streams, "torch", SimpleNamespace(cuda=cuda, equal=torch.equal))
+    monkeypatch.setattr(streams.device, "launching", nullcontext)
+    item = {"function": "snake", "check": check}
+    figures = streams.measure(item, tool("").Settings(True, (), (), ()))
+    assert figures == {"wrong": wrong}
+    assert f" {wrong or 'passes'} |" in streams.render([(item, figures)])
