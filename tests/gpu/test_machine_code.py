@@ -56,7 +56,7 @@ def rough(x):
 @nonlin.activation
 def unfused(x):
     """In 16 bits, LLVM makes pairs of these products and sums for sm_100."""
-    return x * x + 3
+    return (x * x + 3) + (m.fma(x, x + 2, -0.0) + 5)
 
 
 def samples():

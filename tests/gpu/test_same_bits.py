@@ -70,6 +70,7 @@ FORMULAS = {
     "rounding": lambda x: m.where(x > 2, m.floor(x), m.round(2 * x)),
     "floor": lambda x: m.floor(x),
     "zeros": lambda x: m.where(~(x > 1) & (x != 0.5), -x, -0.0),
+    "products": lambda x: m.where(x < 0, m.fma(x, 0.0 * x, -0.0), m.fma(x, -0.3, -0.0)),
     "stored": lambda x: m.stored(x / 3) * 3,
     "roots": lambda x: m.sqrt(m.abs(x)) - m.rsqrt(x * x + 1),
     "logarithms": lambda x: m.where(x > 0, m.log(x), m.log1p(x)),

@@ -78,6 +78,8 @@ class Operations:
 
     def _formula(self, expr: Expr, args: list[str]) -> str:
         op = expr.op
+        if op == "fma" and expr.args[2].op == "const" and float(expr.args[2].attr).hex() == "-0x0.0p+0":
+            op, args = "mul", args[:2]  # LLVM would make this product itself, and not in the form of `exact`
         if op in _IN_FLOAT32 and self.compute is FLOAT32:
             return f"{_IN_FLOAT32[op]}({', '.join(args)})"
         if op in _INFIX:
