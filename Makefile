@@ -6,7 +6,7 @@ READY := .venv/.ready
 parallel = OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(1)/bin/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 # The environments beside .venv, and what each pins. `newest` is whatever pip finds.
-PIN_torch-2.8 := 'torch==2.8.*' 'jax==0.6.0'
+PIN_torch-2.8 := 'torch==2.8.*' 'jax==0.6.0' absl-py
 PIN_torch-2.11 := 'torch==2.11.*'
 PIN_torch-newest := torch
 TORCH_TESTS := tests/pytorch tests/modules tests/gpu tests/test_calls.py tests/test_gradients.py tests/test_layouts.py \

@@ -27,7 +27,7 @@ for kind in (AxisType.Auto, AxisType.Explicit):
     check(nonlin.swiglu(x), nonlin.swiglu(X), rows)
     check(nonlin.relu.derivative(x, order=2), 0, rows)
     check(nonlin.celu.grad(x, x, alpha, wrt="alpha"), nonlin.celu.grad(X, X, ALPHA, wrt="alpha"), everywhere)
-    with jax.set_mesh(mesh):
+    with (getattr(jax, "set_mesh", None) or jax.sharding.use_mesh)(mesh):
         by_shard = jax.shard_map(nonlin.celu, in_specs=(P("rows"), P()), out_specs=P("rows"))
         for f in (nonlin.celu, by_shard):
             got = jax.jit(gradients, static_argnums=0)(f, x, alpha)

@@ -4,6 +4,8 @@ import sys
 from pathlib import Path
 
 import jax
+import jax.experimental
+import jax.export
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from support.portable import assert_like_the_kernels, scalar_function, special_i
 import nonlin
 from nonlin import math as m
 
+enable_x64 = getattr(jax, "enable_x64", None) or jax.experimental.enable_x64
 X = np.linspace(-5, 5, 48, dtype=np.float32).reshape(2, 4, 6)
 G = np.cos(X)
 ALPHA = np.linspace(0.5, 2, 6, dtype=np.float32)
@@ -55,7 +58,7 @@ DELICATE = [Case("elu"), Case("gelu"), Case("gelu", {"approximate": "tanh"}), Ca
 
 @pytest.mark.parametrize("case", [*DELICATE, Case("tanh"), Case("squareplus")], ids=str)
 def test_float64(case):
-    with jax.enable_x64():
+    with enable_x64():
         assert max(errors(case, np.float64)) <= 16
 
 
@@ -155,7 +158,7 @@ def test_under_jaxs_strictest_settings():
 def test_high_precision_needs_x64():
     with pytest.raises(ValueError, match=r"gelu: precision='high'.*jax_enable_x64"):
         nonlin.gelu(jnp.asarray(X), precision="high")
-    with jax.enable_x64():
+    with enable_x64():
         assert_close(nonlin.gelu(jnp.asarray(X), precision="high"), nonlin.gelu(X, precision="high"), 1e-9)
 
 

@@ -65,7 +65,9 @@ class TwoGpus:
 def gpus(monkeypatch, tmp_path):
     gpus, loaded = TwoGpus(), {}
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(triton.runtime.driver, "_active", gpus)
+    monkeypatch.setattr(
+        triton.runtime.driver, "_active" if hasattr(triton.runtime.driver, "_active") else "active", gpus
+    )
     monkeypatch.setattr("nonlin._backends.gpu.compiler._loaded", loaded)
     monkeypatch.setattr("triton.compiler.compiler.max_shared_mem", lambda device: 49152)
     monkeypatch.setattr(torch.cuda, "current_device", gpus.get_current_device)

@@ -161,7 +161,8 @@ def test_an_exception_leaves_no_hooks_behind(x):
     nt.patch(model, recompute=True)
     with pytest.raises(RuntimeError, match="shapes"):
         model(x)
-    assert x.sin().grad_fn._raw_saved_self.unpack_hook is None
+    with torch.autograd.graph.disable_saved_tensors_hooks("this raises if any are active"):
+        assert x.sin().grad_fn._saved_self is x
 
 
 def test_the_block_compiles_to_one_graph(net, x):

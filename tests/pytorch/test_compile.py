@@ -144,6 +144,7 @@ def test_a_compiled_graph_keeps_a_mask():
     assert [tensor.nbytes for tensor in saved] == [x.numel() // 8]
 
 
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
 def test_sizes_that_depend_on_data():
     def f(x, p):
         return nonlin.leaky_relu(nonlin.swiglu(nonlin.snake(x[x[:, 0] > 0], p)).t())

@@ -116,10 +116,10 @@ def some(x, p):
 @pytest.mark.parametrize(
     ("f", "options"),
     [
-        (some, {"dynamic_shapes": ROWS, "verbose": False}),
+        (some, {"dynamo": True, "dynamic_shapes": ROWS, "verbose": False}),
         (catalog, {"dynamo": False, "dynamic_axes": {"x": {0: "rows"}}}),
     ],
-    ids=["default", "torchscript"],
+    ids=["dynamo", "torchscript"],
 )
 def test_onnx_runtime_runs_it_and_keeps_the_tails(f, options, tmp_path):
     path = tmp_path / "model.onnx"

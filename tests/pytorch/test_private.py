@@ -123,11 +123,10 @@ def private_names(file):
 
 
 def test_no_other_module_touches_a_private_interface():
-    files = [file for file in SOURCE.rglob("*.py") if file != PRIVATE]
-    text = "\n".join(file.read_text(encoding="utf-8") for file in files)
-    own = {*re.findall(r"(?:def |class |self\.)(_\w+)|^ *(_\w+):", text, re.MULTILINE)}
-    own = {name for pair in own for name in pair} | {"_replace", "_getframe"}
-    users = [file for file in files if re.search(r"^ *(import|from) torch\b", file.read_text("utf-8"), re.MULTILINE)]
+    sources = {file: file.read_text(encoding="utf-8") for file in SOURCE.rglob("*.py") if file != PRIVATE}
+    users = [file for file, text in sources.items() if re.search(r"^ *(import|from) torch\b", text, re.MULTILINE)]
+    defined = re.findall(r"(?:self\.|^ +(?=\w+:))(_\w+)", "\n".join(sources.values()), re.MULTILINE)
+    own = {*defined, "_replace", "_getframe"}
     assert {"_C", "_base", "_version", "_modules"} <= {*private_names(PRIVATE)} - own
     found = {(f.name, name) for f in users for name in private_names(f) if re.match("_[^_]", name) and name not in own}
     assert not found

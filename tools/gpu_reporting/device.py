@@ -4,7 +4,7 @@ import gc
 import importlib
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from importlib.metadata import PackageNotFoundError, version
 from unittest import mock
 
@@ -16,6 +16,7 @@ from nonlin._backends.gpu.plan import Launch
 from nonlin._cli.bench import contenders, session, timing
 from nonlin._cli.bench.contenders import Problem
 from nonlin._cli.bench.workloads import workloads
+from nonlin._frontends.torch import devices
 
 _DRAWN = 2**17  # elements of a large input that come from the host. The others repeat them.
 
@@ -24,10 +25,7 @@ _DRAWN = 2**17  # elements of a large input that come from the host. The others 
 def entered(settings: Settings) -> Iterator[None]:
     """Around all of a worker's jobs."""
     nonlin.set_num_threads(1)
-    if not settings.interpreted:
-        yield
-        return
-    with mock.patch.object(importlib.import_module("nonlin._frontends.torch.execute"), "FORCE_GPU_BACKEND", True):
+    with devices.interpreting() if settings.interpreted else nullcontext():
         yield
 
 
