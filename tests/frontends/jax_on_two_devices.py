@@ -1,5 +1,7 @@
 """Run by test_jax.py, with two host devices."""
 
+from importlib import import_module
+
 import jax
 import numpy as np
 from jax.sharding import AxisType, NamedSharding
@@ -7,6 +9,8 @@ from jax.sharding import PartitionSpec as P
 
 import nonlin
 
+set_mesh = getattr(jax, "set_mesh", None) or jax.sharding.use_mesh
+shard_map = getattr(jax, "shard_map", None) or import_module("jax.experimental.shard_map").shard_map
 X = np.linspace(-5, 5, 48, dtype=np.float32).reshape(8, 6)
 ALPHA = np.linspace(0.5, 2, 6, dtype=np.float32)
 gradients = jax.grad(lambda f, *args: f(*args).sum(), (1, 2))
@@ -27,8 +31,8 @@ for kind in (AxisType.Auto, AxisType.Explicit):
     check(nonlin.swiglu(x), nonlin.swiglu(X), rows)
     check(nonlin.relu.derivative(x, order=2), 0, rows)
     check(nonlin.celu.grad(x, x, alpha, wrt="alpha"), nonlin.celu.grad(X, X, ALPHA, wrt="alpha"), everywhere)
-    with (getattr(jax, "set_mesh", None) or jax.sharding.use_mesh)(mesh):
-        by_shard = jax.shard_map(nonlin.celu, in_specs=(P("rows"), P()), out_specs=P("rows"))
+    with set_mesh(mesh):
+        by_shard = shard_map(nonlin.celu, mesh=mesh, in_specs=(P("rows"), P()), out_specs=P("rows"))
         for f in (nonlin.celu, by_shard):
             got = jax.jit(gradients, static_argnums=0)(f, x, alpha)
             check(got[0], dx, rows)

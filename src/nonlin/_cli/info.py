@@ -26,6 +26,8 @@ def run(args: argparse.Namespace) -> None:
     _row("  cpu", _cpu())
     _row("  gpu", _gpu(installed))
     _row("  portable", "available")
+    if "torch" in installed:
+        _row("  pytorch", _pytorch())
     print("\nversions")
     for name, version in installed.items():
         _row(f"  {name}", version)
@@ -53,6 +55,14 @@ def _cpu() -> str:
     except jit.UnsupportedHostError as error:
         return f"unavailable, because {error}"
     return f"{target.name}, tuned for {target.cpu} ({target.triple}, LLVM {jit.llvm_version()})"
+
+
+def _pytorch() -> str:
+    try:
+        fallbacks = importlib.import_module("nonlin._frontends.torch.private").FALLBACKS
+    except Exception as error:
+        return f"unavailable, because {error}"
+    return f"with slower fallbacks for {', '.join(fallbacks)}" if fallbacks else "with no fallbacks"
 
 
 def _gpu(installed: dict[str, str]) -> str:
