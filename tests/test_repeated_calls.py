@@ -172,3 +172,9 @@ def test_a_tracer_sees_no_difference():
     """It compares the graphs of two calls, down to the names of their values."""
     f, x = nonlin.activation(lambda x: x * x), torch.ones(3)
     assert same(torch.jit.trace(lambda x: f(x + 1), x)(x), 4 * x)
+
+
+@CONVERSIONS
+def test_a_number_is_no_out(convert):
+    with pytest.raises(TypeError, match="out must be a"):
+        nonlin.silu(convert(np.ones(3)), out=3.0)

@@ -15,7 +15,7 @@ from support.portable import assert_like_the_kernels, scalar_function, special_i
 import nonlin
 from nonlin import math as m
 
-enable_x64 = getattr(jax, "enable_x64", None) or jax.experimental.enable_x64
+enable_x64 = jax.enable_x64 if hasattr(jax, "enable_x64") else jax.experimental.enable_x64
 X = np.linspace(-5, 5, 48, dtype=np.float32).reshape(2, 4, 6)
 G = np.cos(X)
 ALPHA = np.linspace(0.5, 2, 6, dtype=np.float32)

@@ -72,7 +72,7 @@ def gpus(monkeypatch, tmp_path):
     monkeypatch.setattr("triton.compiler.compiler.max_shared_mem", lambda device: 49152)
     monkeypatch.setattr(torch.cuda, "current_device", gpus.get_current_device)
     monkeypatch.setattr(torch.cuda, "device", gpus.device)
-    monkeypatch.setattr(private, "current_stream", lambda: lambda index: 700 + index)
+    monkeypatch.setattr(private, "current_stream", lambda _: lambda index: 700 + index)
     yield gpus
     for kernel in loaded.values():
         kernel.module = None  # or Triton would hand it to the real driver to unload

@@ -167,3 +167,20 @@ def test_an_exception_leaves_no_hooks_behind(x):
 
 def test_the_block_compiles_to_one_graph(net, x):
     torch.testing.assert_close(torch.compile(recomputing(net), fullgraph=True, backend="eager")(x), net(x))
+
+
+def test_a_change_between_two_backward_passes_is_an_error(x):
+    alpha = torch.ones(8)
+    with nt.recompute():
+        loss = nonlin.snake(x, alpha).sin().sum()
+    loss.backward(retain_graph=True)
+    alpha.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_jagged_output_is_kept_as_it_is(x):
+    def forward(x):
+        return nonlin.silu(torch.nested.as_nested_tensor([x[0], x[1, :2]], layout=torch.jagged)).sin().values().sum()
+
+    assert_identical(torch.autograd.grad(recomputing(forward)(x), x), torch.autograd.grad(forward(x), x))

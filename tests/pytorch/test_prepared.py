@@ -13,7 +13,7 @@ from torch.testing import assert_close
 import nonlin
 import nonlin.torch
 from nonlin._frontends import plans
-from nonlin._frontends.torch import checks
+from nonlin._frontends.torch import checks, devices
 
 
 @pytest.fixture
@@ -147,3 +147,26 @@ def test_the_profiler_and_grad_fn_name_the_function(name):
 def test_any_name_can_be_shown():
     f = nonlin.activation(name="a\0b \udc80é")(lambda x: x * x)
     assert f(inputs(requires_grad=True)[0]).grad_fn.name() == "nonlin::a?b ?éBackward"
+
+
+def test_a_frozen_channelwise_weight_leaves_a_second_derivative_of_zero():
+    x, w = torch.randn(2, 3, 4, requires_grad=True), torch.full((3,), 0.25)
+    for _ in range(2):
+        assert_close(twice(nonlin.prelu, x, w), twice(F.prelu, x, w))
+
+
+def test_forward_mode_plans_once(monkeypatch):
+    x, _ = inputs()
+    expected = torch.func.jvp(nonlin.silu, (x,), (x,))
+    monkeypatch.setattr(devices.Cpu, "plan", None)
+    assert_close(torch.func.jvp(nonlin.silu, (x,), (x,)), expected)
+
+
+def test_an_inference_tensor_is_not_taken_for_a_tensor_in_inference_mode():
+    normal = torch.ones(5)
+    with torch.inference_mode():
+        nonlin.relu(normal, inplace=True), nonlin.relu(normal, out=normal)
+        x = -torch.ones(5)
+    for options in ({"inplace": True}, {"out": x}):
+        with pytest.raises(ValueError, match="inference"):
+            nonlin.relu(x, **options)

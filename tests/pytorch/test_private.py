@@ -45,7 +45,7 @@ def test_this_pytorch_passes_every_probe():
     """A probe that fails by a fault of its own would only make calls slower, which no other test sees."""
     for name, kind in PROBES.items():
         if kind == "_probed_when_needed" and (name != "current_stream" or torch.cuda.is_available()):
-            getattr(private, name)()
+            getattr(private, name)(*[0] * (name == "current_stream"))
     if os.environ.get("NONLIN_TORCH_FALLBACKS") == "all":
         assert set(private.FALLBACKS) >= set(PROBES) - {"current_stream"}
     else:
@@ -82,14 +82,26 @@ def test_probes_are_blind_to_the_modes_of_the_first_call():
         import torch, nonlin
         from torch.autograd import forward_ad
         from torch.utils.flop_counter import FlopCounterMode
-        x, saved = torch.ones(2, 3), []
+        x, saved, counting = torch.ones(2, 3), [], FlopCounterMode(display=False)
         hooks = torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: x)
-        with forward_ad.dual_level(), torch.inference_mode(), torch.device("meta"), hooks, FlopCounterMode(display=False):
+        with forward_ad.dual_level(), torch.inference_mode(), torch.device("meta"), hooks, counting:
             assert torch.vmap(nonlin.relu)(x).equal(x)
         from nonlin._frontends.torch import private
         assert not private.FALLBACKS and not saved, private.FALLBACKS
     """
     python(code, env={"NONLIN_TORCH_FALLBACKS": None})
+
+
+def test_probes_run_after_the_main_thread_has_ended():
+    code = """
+        import threading, torch
+        def work():
+            threading.main_thread().join()
+            from nonlin._frontends.torch import private
+            print(private.FALLBACKS)
+        threading.Thread(target=work).start()
+    """
+    assert python(code, env={"NONLIN_TORCH_FALLBACKS": None}).stdout == "{}\n"
 
 
 def test_an_old_pytorch_gets_one_clear_error_and_leaves_numpy_alone():

@@ -137,7 +137,7 @@ class NumPyFrontend(Frontend):
     def prepare(self, site: Site) -> Function:
         """The key has the arrays' layouts, and the numbers on which the call's validity depends."""
         long_way, arrays, deciding = super().prepare(site), site.arrays, subjects(site)
-        if any(site.kinds[position] is not np.ndarray or position in deciding for position in arrays):
+        if any(site.kinds[position] is not np.ndarray or position in deciding for position in (*arrays, *site.out)):
             return long_way
         known: dict[Any, Function] = {}
 

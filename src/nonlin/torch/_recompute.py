@@ -28,7 +28,7 @@ class _Kept:
         if not private.saving.is_at(self._tensor, self._saved_at):
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an inplace operation: "
-                f"a {self._tensor.dtype} tensor has changed since version {self._saved_at}"
+                f"a {self._tensor.dtype} tensor of shape {tuple(self._tensor.shape)}"
             )
         return self._tensor
 
@@ -38,13 +38,15 @@ class _Delegated:
 
     def __init__(self, tensor: Tensor, pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> None:
         self._packed, self._unpack = pack(tensor), unpack
-        self._unpacked: Tensor | None = None
+        self._unpacked: _Kept | None = None
         self.shared = False  # with a recipe; a checkpoint gives each tensor out only once
 
     def unpack(self) -> Tensor:
-        tensor = self._unpack(self._packed) if self._unpacked is None else self._unpacked
+        if self._unpacked is not None:
+            return self._unpacked.unpack()
+        tensor = self._unpack(self._packed)
         if self.shared:
-            self._unpacked = tensor
+            self._unpacked = _Kept(tensor)
         return tensor
 
 
@@ -115,7 +117,7 @@ class _Scope:
             self.hooks.__enter__()
 
     def pack(self, tensor: Tensor) -> _Kept | _Delegated | _Recomputed:
-        recipe = self._recipes.get(private.origin(tensor))
+        recipe = self._recipes.get(private.origin(tensor)) if type(tensor) is Tensor and not tensor.is_nested else None
         if (
             recipe
             and private.saving.is_at(tensor, recipe.version)

@@ -61,7 +61,7 @@ class Gpu:
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._index = device, device.index if device.type == "cuda" else None
-        self._stream = None if self._index is None else partial(private.current_stream(), self._index)
+        self._stream = None if self._index is None else partial(private.current_stream(self._index), self._index)
 
     def plan(self, op: Op, operands: Sequence[Operand], out: Sequence[Operand]) -> Any:
         return _backend("plan").Plan(op, operands, out)

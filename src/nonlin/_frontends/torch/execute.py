@@ -9,7 +9,7 @@ import torch
 from nonlin._frontends.base import Function, Site
 from nonlin._frontends.shortcuts import Lines, answer
 from nonlin._frontends.torch import checks, dispatcher, export, portable, private, shapes
-from nonlin._frontends.torch.context import PLAIN_TYPES, are_plain, is_distributed, is_exporting, may_have_tangents
+from nonlin._frontends.torch.context import PLAIN_TYPES, are_plain, is_distributed, is_exporting
 from nonlin._frontends.torch.guards import Prepared, named, with_addresses
 from nonlin._frontends.torch.launching import add_kernel
 from nonlin._frontends.torch.library import device_of, operand_of
@@ -63,7 +63,7 @@ def _directly(op: Op, args: Sequence[Any], out: Sequence[Tensor] = ()) -> Sequen
 
 @derived
 def _route(op: Op, kinds: tuple[type, ...]) -> Function:
-    return Prepared(Site.in_order(op, kinds)._replace(is_inner=True), _prepare).call
+    return Prepared(Site.in_order(op, kinds)._replace(is_inner=True), _prepare, below_autograd=True).call
 
 
 def _prepare(prepared: Prepared, values: Sequence[Any]) -> Any:
@@ -73,7 +73,7 @@ def _prepare(prepared: Prepared, values: Sequence[Any]) -> Any:
         lines = Lines([*site.names, *site.addresses])
         if results := add_kernel(lines, site, values, args):
             run = lines.returning(answer(site, results))
-            if not (private.is_intercepted() or may_have_tangents()):
+            if not private.is_intercepted():
                 prepared.add(values, run)
             return run(*with_addresses(site, values))
         if (device := device_of(args)).type != "cpu" and any(isinstance(a, Tensor) and a.is_cpu for a in args):

@@ -32,6 +32,8 @@ def _check(prepared: Prepared, values: Sequence[Any]) -> Any:
     checks.tensors(op, FRONTEND.arguments(site._replace(channelwise=()), values), site.targets(values))
     is_ordinary = not (private.is_intercepted() or may_have_tangents()) and are_plain(values)
     if site.channelwise and not (is_ordinary and (site.is_activation or not needing_grad(values))):
+        if site.anchors:
+            return FRONTEND.answer(site, values, _anchored(site, values, op, FRONTEND.arguments(site, values)))
         return FRONTEND.unprepared(site, *values)
     if not is_ordinary:
         return _unusual(site, values)
@@ -111,7 +113,7 @@ def _unusual(site: Site, values: Sequence[Any]) -> Any:
     elif transforming:
         results = transforms.call(FRONTEND, op, args)
     elif is_batched:
-        results = batching.legacy(op, args, partial(_anchored, [values[position] for position in site.anchors]))
+        results = batching.legacy(op, args, partial(_anchored, site, values))
     else:  # torch.jit.trace would record a Function as a call to Python
         records = (is_recorded or may_have_tangents()) and not torch.jit.is_tracing()
         kept = Kept(needing_grad(args), None, False, may_have_tangents()) if records else None
@@ -119,7 +121,9 @@ def _unusual(site: Site, values: Sequence[Any]) -> Any:
     return FRONTEND.answer(site, values, results)
 
 
-def _anchored(anchors: Sequence[Tensor], op: Op, args: Sequence[Any]) -> Sequence[Tensor]:
+def _anchored(outer: Site, values: Sequence[Any], op: Op, args: Sequence[Any]) -> Sequence[Tensor]:
+    """`apply`, with the anchors of the call that this one is made for."""
+    anchors = [values[position] for position in outer.anchors]
     site = Site.in_order(op, tuple(map(type, (*args, *anchors))))
     results: Sequence[Tensor] = _route(op, site._replace(out=(), anchors=site.out))(*args, *anchors)
     return results

@@ -55,11 +55,13 @@ class Decision(set[tuple[Any, ...]]):
 class Prepared:
     """The prepared calls of one site. `call` runs the one that fits, or else `check(self, values)`, which may `add`."""
 
-    def __init__(self, site: Site, check: Callable[[Prepared, Sequence[Any]], Any]) -> None:
+    def __init__(
+        self, site: Site, check: Callable[[Prepared, Sequence[Any]], Any], *, below_autograd: bool = False
+    ) -> None:
         self.site, self._runs = site, dict[Any, tuple[tuple[Any, ...], ...]]()
         self.call: Function = lambda *values: check(self, values)
         if all(site.kinds[position] in PLAIN_TYPES for position in site.arrays):
-            self.call = self._guarded(self.call)
+            self.call = self._guarded(self.call, below_autograd)
         _all.add(self)
 
     def add(self, values: Sequence[Any], run: Function, decision: Decision | None = None) -> None:
@@ -67,14 +69,18 @@ class Prepared:
         tensors, layouts = ([values[k] for k in each] for each in (self.site.arrays, self.site.layouts))
         key = (tensors[0].nbytes, *layouts) if layouts else tensors[0].nbytes
         may_record = any(isinstance(value, torch.Tensor) and value.requires_grad for value in values)
-        entry = (*map(private.guards.like, tensors), torch.is_grad_enabled() if may_record else None, decision, run)
+        tests = [*map(private.guards.like, tensors)]
+        if self.site.out and torch.is_inference_mode_enabled():
+            tests[0] = partial(_in_inference_mode, tests[0])
+        entry = (*tests, torch.is_grad_enabled() if may_record else None, decision, run)
         remember_in(self._runs, key, (entry, *self._runs.get(key, ()))[:_MOST_ALIKE])
 
-    def _guarded(self, check: Function) -> Function:
+    def _guarded(self, check: Function, below_autograd: bool) -> Function:
         site, lines = self.site, Lines(self.site.names)
         arrays, given, name = site.arrays, listed(site.names), lines.name
         dual_level, profiling = (f"{name(v.space)}[{name(v.key)}]" for v in (private.dual_level, private.is_profiling))
-        nested = " or ".join(f"v{k}.is_nested" for k in arrays)
+        unusual = [f"{name(private.guards.is_blind)}()", *[f"{dual_level} >= 0"] * (not below_autograd)]
+        unusual += [f"v{k}.is_nested" for k in arrays]
         key = ", ".join([f"v{arrays[0]}.nbytes", *(f"v{k}" for k in site.layouts)])  # a tracer would record numel()
         numbers = listed(f"v{k}" for k in site.numbers)
         tests = [
@@ -87,7 +93,7 @@ class Prepared:
         if not site.is_inner:  # a call that autograd records has an event already
             run += f" if mode or not {profiling} else {name(partial(named, site.op))}(run, {passed})"
         lines.add(
-            f"if {name(private.guards.is_blind)}() or {dual_level} >= 0 or {nested}:",
+            f"if {' or '.join(unusual)}:",
             f"    return {name(check)}({given})",
             "try:",
             f"    found = {name(self._runs)}[{key}]",
@@ -99,6 +105,11 @@ class Prepared:
             f"        return {run}",
         )
         return lines.returning(f"{name(check)}({given})")
+
+
+def _in_inference_mode(is_like: Callable[[torch.Tensor], bool], tensor: torch.Tensor) -> bool:
+    """To a guard, a tensor in that mode looks like an inference tensor outside it, which must not be written to."""
+    return is_like(tensor) and torch.is_inference_mode_enabled()
 
 
 def with_addresses(site: Site, values: Sequence[Any]) -> tuple[Any, ...]:

@@ -11,8 +11,9 @@ import operator
 import os
 import re
 import sys
+import threading
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, suppress
 from contextvars import ContextVar
 from functools import cache, partial, wraps
@@ -32,25 +33,38 @@ _FORCED = os.environ.get("NONLIN_TORCH_FALLBACKS", "").split(",")
 FALLBACKS: dict[str, str] = {}  # those in use so far, each with the reason
 
 
-def _probed(fallback: Any) -> Callable[[Callable[[], T]], T]:
-    """A probe runs on a new thread, which has none of the modes, transforms, hooks and tracers of the first caller."""
+def _on_a_new_thread(function: Callable[[], T]) -> T:
+    """It has none of the caller's modes, transforms, hooks and tracers. A pool refuses once the main thread has ended."""
+    outcome: Future[T] = Future()
 
-    def choose(probe: Callable[[], T]) -> T:
+    def run() -> None:
         try:
-            if "all" in _FORCED or probe.__name__ in _FORCED:
-                raise LookupError("NONLIN_TORCH_FALLBACKS names it")
-            with ThreadPoolExecutor(1) as thread:
-                return thread.submit(probe).result()
-        except Exception as error:
-            FALLBACKS[probe.__name__] = f"{type(error).__name__}: {error}"
-            return cast(T, fallback)
+            outcome.set_result(function())
+        except BaseException as error:
+            outcome.set_exception(error)
 
-    return choose
+    (thread := threading.Thread(target=run)).start()
+    thread.join()
+    return outcome.result()
 
 
-def _probed_when_needed(fallback: Any) -> Callable[[Callable[[], T]], Callable[[], T]]:
-    """For a probe that would load what most programs do without."""
-    return lambda probe: cache(partial(_probed(fallback), probe))
+def _chosen(fallback: Any, probe: Callable[..., T], *args: Any) -> T:
+    try:
+        if "all" in _FORCED or probe.__name__ in _FORCED:
+            raise LookupError("NONLIN_TORCH_FALLBACKS names it")
+        return _on_a_new_thread(partial(probe, *args))
+    except Exception as error:
+        FALLBACKS[probe.__name__] = f"{type(error).__name__}: {error}"
+        return cast(T, fallback)
+
+
+def _probed(fallback: Any) -> Callable[[Callable[[], T]], T]:
+    return partial(_chosen, fallback)
+
+
+def _probed_when_needed(fallback: Any) -> Callable[[Callable[..., T]], Callable[..., T]]:
+    """For a probe that would load or start what most programs do without."""
+    return lambda probe: cache(partial(_chosen, fallback, probe))
 
 
 def _expect(*facts: object) -> None:
@@ -274,10 +288,9 @@ def _current_stream(device: int) -> int:
 
 
 @_probed_when_needed(_current_stream)
-def current_stream() -> Callable[[int], int]:
-    """The handle of a device's. It is probed on a device that has been started, since starting one takes memory."""
+def current_stream(device: int) -> Callable[[int], int]:
+    """The handle of a device's."""
     raw: Callable[[int], int] = _C._cuda_getCurrentRawStream
-    device = max(range(torch.cuda.device_count()), key=torch.cuda.memory_reserved)
     with torch.cuda.device(device), torch.cuda.stream(torch.cuda.Stream(device)):
         _expect(raw(device) == _current_stream(device) != 0)
     return raw
@@ -547,7 +560,10 @@ def _holds_hooks(module: nn.Module) -> bool:
     """Whatever they are called, hooks are kept in the dictionaries that a new module has for them."""
     spaces = vars(module), vars(sys.modules[nn.Module.__module__])
     return any(
-        v for each in spaces for k, v in each.items() if "hook" in k and "state" not in k and isinstance(v, dict)
+        v
+        for each in spaces
+        for k, v in each.items()
+        if "hook" in k and not re.search("state|registration", k) and isinstance(v, dict)
     )
 
 

@@ -56,7 +56,10 @@ def fingerprints(module: nn.Module, paths: Sequence[Path]) -> tuple[Hashable, ..
         values = [follow(module, path) for path in paths]
     except Exception:  # a property raised, as it did in the trace, which was refused for that
         return ()
-    return tuple(map(fingerprint, values))
+    try:
+        return tuple(map(fingerprint, values))
+    except ReferenceError:  # as did a dead weak proxy
+        return ()
 
 
 def is_watched(module: nn.Module) -> bool:

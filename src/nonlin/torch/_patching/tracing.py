@@ -233,7 +233,8 @@ def _is_the_modules(error: Exception) -> bool:
     """Whether the tracer's last step before the error was to run the module's code, or to raise it as Python would."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     last = next(frame for frame in reversed(frames) if frame.f_globals.get("__package__") == __package__)
-    return last.f_code in [each.__code__ for each in (Watch.run, Watch.nested, follow, _absent)]
+    is_dead_proxy = isinstance(error, ReferenceError)  # which raises wherever it is looked at
+    return is_dead_proxy or last.f_code in [each.__code__ for each in (Watch.run, Watch.nested, follow, _absent)]
 
 
 class Trace:
