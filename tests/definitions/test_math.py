@@ -1,5 +1,6 @@
 """Every function of nonlin.math against mpmath, with derivatives written out by hand."""
 
+import operator
 from functools import cache
 from typing import NamedTuple
 
@@ -58,8 +59,11 @@ FUNCTIONS = {
     "rsqrt": Function(m.rsqrt, power(-0.5), (nan, -inf, inf, 0.0), low=0),
     "cube": Function(lambda x: m.pow(x, 3), power(3), (-inf, -0.0, 0.0, inf)),
     "inverse_square": Function(lambda x: x**-2, power(-2), (0.0, inf, inf, 0.0)),
-    "pow": Function(lambda x: m.pow(x, 0.3125), power(0.3125), (None, 0.0, 0.0, inf), low=0),
-    "pow_high": Function(lambda x: x**67, power(67), (-inf, None, 0.0, inf)),
+    "pow": Function(lambda x: m.pow(x, 0.3125), power(0.3125), (inf, 0.0, 0.0, inf), low=0),
+    "pow_high": Function(lambda x: x**67, power(67), (-inf, -0.0, 0.0, inf)),
+    "pow_middle": Function(lambda x: x**40, power(40), (inf, 0.0, 0.0, inf)),
+    "pow_negative": Function(lambda x: x**-13, power(-13), (-0.0, -inf, inf, 0.0)),
+    "pow_half": Function(lambda x: x**0.5, power(0.5), (inf, 0.0, 0.0, inf), low=0),
     "exp2": Function(lambda x: 2**x, lambda x: (2**x, 2**x * LN2, 2**x * LN2**2), (0.0, 1, 1, inf), -1e4, 1e4),
     "exp": Function(m.exp, lambda x: (mp.exp(x),) * 3, (0.0, 1, 1, inf), -1e4, 1e4),
     "exp_with_a_rate": Function(lambda x: m.exp(-RATE * x),
@@ -114,21 +118,7 @@ def inputs(function, dtype):
     return x[(x > function.low) & (x < function.high) & (x != 0)].astype(dtype)
 
 
-SHORT_OF_THE_BOUNDS = {
-    "exp2": "the derivative overflows with the value, slightly before its own true value does",
-    "pow_high": "the logarithm's error is multiplied by the exponent",
-}
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(
-            name, marks=pytest.mark.xfail(name in SHORT_OF_THE_BOUNDS, reason=SHORT_OF_THE_BOUNDS.get(name, ""))
-        )
-        for name in FUNCTIONS
-    ],
-)
+@pytest.mark.parametrize("name", FUNCTIONS)
 def test_value_and_derivatives(name):
     failures = []
     for dtype in DTYPES:
@@ -147,6 +137,36 @@ def test_special_values(name):
         got = activation(name).derivative(np.array([-inf, -0.0, 0.0, inf, nan], dtype), order=0)
         for value, expected in zip(got, (*FUNCTIONS[name].special, nan), strict=True):
             assert expected is None or same_bits(value, np.array(expected, dtype)), f"{dtype}: {got}"
+
+
+SPECIAL = [-inf, -3, -1, -0.5, -0.0, 0.0, 0.5, 1, 2, 3, inf, nan]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_power_has_the_special_values_of_c(dtype, place):
+    x, n = (each.ravel().astype(dtype) for each in np.meshgrid(SPECIAL, SPECIAL))
+    got = place.get(nonlin.activation(lambda x, n: x**n)(place.put(x), place.put(n)))
+    with np.errstate(all="ignore"):
+        expected = np.float_power(x, n).astype(dtype)
+    np.testing.assert_allclose(got, expected, rtol=2 * np.finfo(dtype).eps)
+    assert (np.signbit(got) == np.signbit(expected))[~np.isnan(expected)].all()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_remainders_and_floored_quotients_are_numpys(dtype, place):
+    rng = np.random.default_rng(0)
+    a, b = (each.ravel() for each in np.meshgrid(*[[*SPECIAL, 0.1, -0.1, 0.7, 1e-6, -1e-6, 1e4]] * 2))
+    a, b = (np.r_[each, rng.normal(size=700) * 10 ** rng.uniform(-2, 2, 700)].astype(dtype) for each in (a, b))
+    for operation in (operator.mod, operator.floordiv):
+        got = place.get(nonlin.activation(inputs=2)(operation)(place.put(a), place.put(b)))
+        with np.errstate(all="ignore"):
+            assert same_bits(got, operation(a, b))
+
+
+def test_the_slopes_of_a_remainder():
+    f, x = nonlin.activation(lambda x, b: x % b + 3 * (x // b)), np.array([-1.0, 0.0, 0.5, 1.0, 7.3])
+    for b in (0.1, 0.5, -2.0):
+        np.testing.assert_array_equal(f.derivative(x, b, wrt=("x", "b")), [np.ones(5), -(x // b)])
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -109,6 +109,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "sqrt":            _sqrt,
     "root":            lambda mp, x, b: _sqrt(mp, x * x + b),
     "pow":             _power,
+    "scaled_pow":      lambda mp, a, x, n: a * power if a and (power := _power(mp, x, n)) else mp.zero,
+    "mod":             lambda mp, a, b: a - b * mp.floor(a / b) if b else mp.nan,
     "log":             _log,
     "log1p":           _log1p,
     "tanh":            _tanh,

@@ -43,7 +43,7 @@ class TensorFlowLibrary(Library):
         return tf.bitcast(tf.bitwise.bitwise_and(words, mask), array.dtype)
 
     def function(self, name: str) -> Any:
-        return tf.where if name == "where" else getattr(tf.math, name)
+        return tf.where if name == "where" else getattr(tf.math, "floormod" if name == "remainder" else name)
 
     def broadcast_shape(self, op: Op, args: Sequence[Any]) -> Any:
         """What is known of the shape while the graph is built, and the shape when it runs."""

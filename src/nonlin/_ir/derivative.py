@@ -92,6 +92,16 @@ def _tanh_squared(x: Expr, shrunk: Expr) -> Expr:
     return p.surrogate(select(abs(x) < 1, (x - shrunk) ** 2, 1 - p.bell(4, 2 * abs(x))), apply("tanh", x) ** 2)
 
 
+def _power(a: Expr, x: Expr, n: Expr, da: Expr, dx: Expr, dn: Expr) -> Expr:
+    """The tangent of a·xⁿ."""
+
+    def term(factor: Expr, exponent: Expr) -> Expr:
+        return _linear(lambda live: p.power(live, x, exponent), factor)
+
+    along_n = product(_times(a, apply("log", x)), dn)
+    return total(term(da, n), term(product(product(a, n), dx), n - 1), term(along_n, n))
+
+
 _ERF_SLOPE = 2 / p.SQRT_PI
 _NORMAL_PEAK = 1 / (p.SQRT2 * p.SQRT_PI)
 
@@ -112,8 +122,9 @@ _RULES: dict[str, Callable[..., Expr]] = {
     "wide":         lambda y, x, dx: dx,
     "sqrt":         lambda y, x, dx: _over(dx, 2 * y),
     "root":         lambda y, x, b, dx, db: total(product(x / y, dx), _over(db, 2 * y)),
-    "pow":          lambda y, x, n, dx, dn: total(product(apply("times", n, x ** (n - 1)), dx),
-                                                  product(apply("times", y, apply("log", x)), dn)),
+    "pow":          lambda y, x, n, dx, dn: _power(ONE, x, n, ZERO, dx, dn),
+    "scaled_pow":   lambda y, *arguments: _power(*arguments),
+    "mod":          lambda y, a, b, da, db: total(da, product(-(a // b), db)),
     "log":          lambda y, x, dx: _over(dx, x),
     "log1p":        lambda y, x, dx: product(dx, 1 / (1 + x)),
     "tanh":         lambda y, x, dx: _scaled(p.bell, product(4, dx), 2 * x),

@@ -64,13 +64,13 @@ class Expr(Symbolic):
         return apply("div", other, self)
 
     def __floordiv__(self, other: Real) -> Expr:
-        return apply("floor", self / other)
+        return floor_quotient(self, other)
 
     def __rfloordiv__(self, other: Real) -> Expr:
-        return apply("floor", other / self)
+        return floor_quotient(other, self)
 
     def __mod__(self, other: Real) -> Expr:
-        return apply("fma", -(self // other), other, self)
+        return apply("mod", self, other)
 
     def __rmod__(self, other: Real) -> Expr:
         return real(other) % self
@@ -255,16 +255,24 @@ def select(test: Any, if_true: Any, if_false: Any) -> Expr:
     return b if test is FALSE else node("select", (test, a, b))
 
 
+def floor_quotient(a: Real, b: Real) -> Expr:
+    """a // b, from the remainder, since a / b may round up to a whole number."""
+    a, b = real(a), real(b)
+    rest = a % b  # which is infinite only where b is, and a has the other sign
+    whole = select(abs(rest) == math.inf, -1, apply("round", (a - rest) / b))
+    return apply("surrogate", select(b == 0, a / b, select(whole == 0, 0 * (a / b), whole)), 0)
+
+
 def power(base: Real, exponent: Real) -> Expr:
-    """Small whole and half exponents become products and a root, which keep their accuracy and negative bases."""
+    """As C's pow. Small whole exponents become products, each of which may cost half an ULP, and ½ a root."""
     base, exponent = real(base), real(exponent)
     n = exponent.attr
-    if exponent.op != "const" or not abs(n) <= 64 or 2 * n != int(2 * n):
+    if exponent.op == "const" and n == 0.5:
+        return apply("sqrt", select(base == -math.inf, math.inf, base + 0))  # the sum takes the sign off a zero
+    if exponent.op != "const" or not -4 <= n <= 8 or n != int(n):
         return apply("pow", base, exponent)
     if n < 0:
-        return (1 / base) ** -n if n == int(n) else apply("pow", base, exponent)
-    if n != int(n):
-        return apply("sqrt", base) if n == 0.5 else apply("pow", base, exponent)
+        return power(1 / base, -n)
     if n < 2:
         return base if n else ONE
     root: Expr = base ** (n // 2)

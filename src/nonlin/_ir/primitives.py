@@ -4,9 +4,10 @@ Those that decay exponentially take the factor `a` that multiplies them. The pro
 primitive alone would underflow, and is 0, not NaN, where `a` has overflowed and the exponential has vanished.
 """
 
+import itertools
 from fractions import Fraction
 
-from nonlin._ir.expr import Expr, Real, apply, node
+from nonlin._ir.expr import Expr, Real, apply, node, real
 
 PI = Fraction("3.14159265358979323846264338327950288419716939937510582097494459230781640628620899")
 LN2 = Fraction("0.69314718055994530941723212145817656807550013436025525412068")
@@ -15,6 +16,9 @@ SQRT_PI = Fraction("1.7724538509055160272981674833411451827975494561223871282138
 
 # Primitives of the form a·f(u).
 SCALED = frozenset({"exp", "expm1", "gate", "bell", "softplus_excess", "gaussian", "normal_cdf"})
+
+CHANNELS = "channels"
+_draws = itertools.count()
 
 
 def exp(a: Real, u: Real) -> Expr:
@@ -57,6 +61,12 @@ def normal_cdf(a: Real, u: Real) -> Expr:
     return apply("normal_cdf", a, u)
 
 
+def power(a: Real, x: Expr, n: Expr) -> Expr:
+    """a·xⁿ, which is 0 wherever a is"""
+    plain = x**n
+    return apply("scaled_pow", a, x, n) if plain.op == "pow" else apply("times", a, plain)
+
+
 def fma(a: Real, b: Real, c: Real) -> Expr:
     """a·b + c, rounded once"""
     return apply("fma", a, b, c)
@@ -75,6 +85,16 @@ def surrogate(value: Real, twin: Real) -> Expr:
 def declared(value: Real, *pairs: tuple[Real, Real]) -> Expr:
     """`value`, whose derivative gains slope·du for each (u, slope)"""
     return apply("declared", value, *(part for pair in pairs for part in pair))
+
+
+def uniform(low: Real, high: Real) -> Expr:
+    """A draw. Its number keeps two with the same bounds apart."""
+    return apply("uniform", low, high, attr=next(_draws))
+
+
+def along_channels(weight: Real, x: Real) -> Expr:
+    """`weight`, marked as running along axis 1 of `x` if it is 1-D. To all else it is its own surrogate."""
+    return node("surrogate", (real(weight), real(weight), real(x)), CHANNELS)
 
 
 def halves(packed: Expr, axis: int) -> tuple[Expr, Expr]:

@@ -3,12 +3,12 @@
 import math
 import struct
 
-from nonlin._ir.expr import ONE, Expr, apply, select
+from nonlin._ir.expr import Expr, apply, const, select
 from nonlin._ir.primitives import LN2, fma
 from nonlin._numerics import coefficients
 from nonlin._numerics.doubleword import Pair
 from nonlin._numerics.exponential import exp
-from nonlin._numerics.machine import bits, horner, shift_left, shift_right, shortcut
+from nonlin._numerics.machine import bits, horner, shift_left, shift_right, shortcut, signbit
 from nonlin._numerics.precision import Precision
 
 
@@ -68,11 +68,23 @@ def log1p(x: Expr, precision: Precision) -> Expr:
     return _assembled(u, n, shortcut(odd, select(odd, rough, f), f), precision)
 
 
-def power(x: Expr, y: Expr, precision: Precision) -> Expr:
-    """exp(y·ln|x|), with the exponent as a pair. A negative base needs a whole exponent."""
-    n, f = _reduced(abs(x), precision)
-    ln = Pair(n).times(Pair.of_constant(LN2, precision)).plus(Pair(f).plus(Pair(_excess(f, precision))))
+def _precise_log(x: Expr, precision: Precision) -> Pair:
+    """A power multiplies the logarithm's error by the exponent. So of 2·atanh(s) the leading term is a pair, and only
+    the rest, at most a hundredth of it, is rounded."""
+    n, f = _reduced(x, precision)
+    divisor = Pair(const(2)).plus(Pair(f))
+    s = f / divisor.hi
+    lost = fma(-s, divisor.lo, fma(-s, divisor.hi, f)) / divisor.hi
+    z = s * s
+    rest = fma(s * z, horner(z, [2 * c for c in coefficients.ATANH[precision.name]]), 2 * fma(lost, z, lost))
+    return Pair(n).times(Pair.of_constant(LN2, precision)).plus(Pair(2 * s).plus(Pair(rest)))
+
+
+def power(a: Expr, x: Expr, y: Expr, precision: Precision) -> Expr:
+    """a·exp(y·ln|x|), with C's special values. A finite negative base needs a whole exponent."""
+    ln = _precise_log(abs(x), precision)
     exponent = Pair(_with_special_values(abs(x), ln.hi, precision), ln.lo).times(Pair(y))
-    magnitude = select((y == 0) | (abs(x) == 1), 1, exp(ONE, exponent, precision))
-    signed = select(apply("floor", y / 2) == y / 2, magnitude, -magnitude)
-    return select(x < 0, select(apply("floor", y) == y, signed, math.nan), magnitude)
+    magnitude = select((y == 0) | (abs(x) == 1), a, exp(a, exponent, precision))
+    is_whole = apply("floor", y) == y
+    signed = select(signbit(x) & is_whole & (apply("floor", y / 2) != y / 2), -magnitude, magnitude)
+    return select((x < 0) & (x > -math.inf) & ~is_whole, math.nan, select(a == 0, 0, signed))

@@ -6,11 +6,12 @@ quantity has the same bits in every kernel that contains it. Only tanh is cheape
 
 from collections.abc import Callable, Sequence
 from fractions import Fraction
+from functools import partial
 
 from nonlin._ir.expr import ONE, Expr, apply, const, select
 from nonlin._ir.primitives import SCALED, fma
 from nonlin._ir.walk import evaluated_arguments, rebuild, topological, values_only
-from nonlin._numerics import exponential, logarithm, logistic, normal, trigonometric
+from nonlin._numerics import exponential, logarithm, logistic, normal, remainder, trigonometric
 from nonlin._numerics.doubleword import Pair
 from nonlin._numerics.machine import at_least, at_most, shortcut
 from nonlin._numerics.precision import Precision
@@ -54,7 +55,9 @@ _ROUTINES: dict[str, Callable[..., Expr]] = {
     "erfc": normal.erfc,
     "log": logarithm.log,
     "log1p": logarithm.log1p,
-    "pow": logarithm.power,
+    "pow": partial(logarithm.power, ONE),
+    "scaled_pow": logarithm.power,
+    "mod": remainder.mod,
     "sin": trigonometric.sin,
     "cos": trigonometric.cos,
     "sin_squared": trigonometric.sin_squared,

@@ -32,6 +32,8 @@ class _Expansion:
             return self.call(expr.op, *args)
         if expr.op in _NATIVE:
             return native(expr.op, *args)
+        if expr.op == "mod":
+            return native("remainder", *args)
         if expr.op == "wide":
             return self.widened(expr.args[0])
         return rebuild(expr, args) if args else expr

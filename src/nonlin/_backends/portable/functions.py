@@ -165,6 +165,10 @@ class Functions:
     def times_plus(self, k: Expr, x: Expr, c: Expr) -> Expr:
         return self.times(k, x) + c
 
+    def scaled_pow(self, a: Expr, x: Expr, n: Expr) -> Expr:
+        power = native("pow", x, n)
+        return select((a == 0) | (power == 0), 0, a * power)
+
     def root(self, x: Expr, b: Expr) -> Expr:
         """√(x² + b), rescaled by a power of two where the sum overflows or nears the subnormal range."""
         plain, step = x * x + b, 2.0 ** (self.precision.max_exponent * 3 // 4)

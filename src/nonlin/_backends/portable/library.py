@@ -38,7 +38,7 @@ class Library(ABC):
         raise NotImplementedError
 
     def function(self, name: str) -> Any:
-        """One of abs, atan, cos, exp, expm1, floor, log, log1p, pow, round, sin, sqrt, tanh and where."""
+        """One of abs, atan, cos, exp, expm1, floor, log, log1p, pow, remainder, round, sin, sqrt, tanh and where."""
         return getattr(self.xp, {"atan": "arctan", "pow": "power"}.get(name, name))
 
     def broadcast_shape(self, op: Op, args: Sequence[Any]) -> Any:
