@@ -356,8 +356,5 @@ def halves(x: Expr, dim: int = -1) -> tuple[Expr, Expr]:
 
 
 def uniform(low: Real, high: Real) -> Expr:
-    """A fresh draw from [low, high] for each element, made by the array library's generator.
-
-    It is meant for a slope of the first argument's negative side, and may be 1 where that argument is positive.
-    """
-    return _apply("uniform", low, high)
+    """A fresh draw from [low, high] for each element of the first argument, made by the array library's generator."""
+    return _p.uniform(low, high)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from importlib import import_module
 
 import numpy as np
 import pytest
@@ -99,7 +100,7 @@ def test_calls_are_inlined_into_one_kernel(monkeypatch):
 
 
 def test_autograd_reaches_every_argument_to_the_second_order():
-    torch = pytest.importorskip("torch")
+    torch = import_module("torch")
     f = activation(lambda x, beta: x * m.erf(m.softplus(beta * x)) + m.atan(m.log1p(x * x)) ** beta)
     args = torch.tensor(X, requires_grad=True), torch.tensor([0.7, 1.3], dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradcheck(f, args) and torch.autograd.gradgradcheck(f, args)
@@ -157,7 +158,7 @@ def test_a_mistake_is_told_what_to_write(formula, advice):
 
 
 def test_so_is_one_made_with_pytorch_or_jax():
-    torch, jnp = pytest.importorskip("torch"), pytest.importorskip("jax.numpy")
+    torch, jnp = import_module("torch"), import_module("jax.numpy")
     weight = torch.nn.Parameter(torch.tensor(1.0))
     for formula, advice in [
         (lambda x: torch.sin(x), r"PyTorch's sin .* m\.sin"),
@@ -188,9 +189,8 @@ def test_mistakes_around_a_formula():
         activation(lambda x: x * (1 / 0))(X)
 
 
-def test_an_inner_definition_cannot_use_the_outer_ones_argument():
-    with pytest.raises(TypeError, match="argument of another formula"):
-        activation(lambda x, k: activation(lambda y: k * y)(x))(X, 2.0)
+def test_an_inner_definition_may_use_the_outer_ones_argument():
+    np.testing.assert_array_equal(activation(lambda x, k: activation(lambda y: k * y)(x))(X, 2.0), 2 * X)
 
 
 def test_the_size_limit():

@@ -6,20 +6,20 @@ import functools
 import importlib
 import inspect
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from nonlin._definition import handles, pickling
-from nonlin._definition.arguments import Pattern, variant_of
+from nonlin._definition.arguments import variant_of
 from nonlin._definition.calls import Call, Resolver
 from nonlin._definition.derivatives import ORDER, G, Wrt, request
 from nonlin._definition.formula import Formula
+from nonlin._definition.inlining import inlined
 from nonlin._definition.routes import Choice, by_new_route, site_of
 from nonlin._frontends.keras_config import SavedByName
-from nonlin._ir import tracing
-from nonlin._ir.expr import Expr, apply, real
-from nonlin._ir.walk import substitute
-from nonlin._kernels.op import Op
+from nonlin._ir.expr import FALSE, Expr
+from nonlin._ir.walk import inputs_of, substitute
+from nonlin._kernels.op import Op, derived
 from nonlin._kernels.saving import required_scheme
 
 
@@ -79,7 +79,11 @@ class Activation(SavedByName):
         values = formula.bind(args, kwargs)
         pattern = self._resolver.pattern(values)
         if pattern.frontend is None:
-            return self._inline(pattern, values)
+            if out is not None or save is not None:
+                raise TypeError(
+                    f"{formula.name}: inside a formula it takes no out or save; give those to the outer call"
+                )
+            return inlined(formula, variant_of(formula, pattern, values, False), [values[k] for k in pattern.runtime])
         call = self._resolver.resolve(values, precision)
         frontend, op = call.frontend, call.variant.op
         inplace = formula.inplace is not None and bool(values[formula.inplace])
@@ -154,19 +158,6 @@ class Activation(SavedByName):
         site = site_of(asked.call, asked.op, asked.inputs, args, written)._replace(several=asked.is_several)
         return by_new_route(self._routes, key, given, asked.call.frontend, site)
 
-    def _inline(self, pattern: Pattern, values: Sequence[Any]) -> Expr:
-        """Called inside another formula. The trace is on variables of its own, so that what it declares about one
-        argument cannot touch another that happens to be built from it."""
-        variant = variant_of(self._formula, pattern, values, high=False)
-        op = variant.op
-        given = dict(zip(op.inputs, (real(values[k]) for k in pattern.runtime), strict=False))
-        for slopes, bounds in zip(op.inputs[len(given) :], variant.draws, strict=True):
-            given[slopes] = apply("uniform", *substitute(bounds, given))
-        result, *conditions = substitute([op.outputs[0], *(each.condition for each in op.requirements)], given)
-        for condition, requirement in zip(conditions, op.requirements, strict=True):
-            tracing.require(condition, f"in {op.name}, {requirement.message}")
-        return result
-
     def _draw(self, call: Call) -> list[Any]:
         from nonlin._frontends import requirements  # it imports a backend, which `import nonlin` does without
 
@@ -174,17 +165,24 @@ class Activation(SavedByName):
         known: dict[Expr, Any] = dict(zip(op.inputs, call.args, strict=False))
         requirements.check(op, call.args, wide=True, library=None)
         draws = []
-        for bounds in call.variant.draws:
+        for position, bounds in enumerate(call.variant.draws, len(call.args)):
             if not all(bound.op == "const" or bound in known for bound in bounds):
                 raise TypeError(f"{op.name}: the bounds of m.uniform must be numbers or arguments, got expressions")
             low, high = (known[bound] if bound in known else float(bound.attr) for bound in bounds)
-            draws.append(call.frontend.uniform(op, call.args[0], low, high))
+            draw = call.frontend.negative_slopes if _serves_below_zero(op, position) else call.frontend.uniform
+            draws.append(draw(op, call.args[0], low, high))
         return draws
 
     def _check_save(self, op: Op, save: str) -> None:
         if save not in ("input", "output", "mask"):
             raise ValueError(f"{op.name}: save must be 'input', 'output' or 'mask', got {save!r}")
         required_scheme(op, (0,), save)
+
+
+@derived
+def _serves_below_zero(op: Op, position: int) -> bool:
+    """Whether only elements whose first argument is at most 0 read this input, as with rrelu's slopes."""
+    return op.inputs[position] not in set(inputs_of(substitute(op.outputs, {op.inputs[0] <= 0: FALSE})))
 
 
 def _is_compiling() -> Any:

@@ -88,7 +88,7 @@ def variant_of(formula: Formula, pattern: Pattern, values: Sequence[Any], high: 
             raise TypeError(f"{formula.name}: {name} must be a number or an array, got {value!r}")
         selectors[k] = bool(value) if name != "dim" and isinstance(value, np.bool_ | np.integer | int) else value
     try:
-        return formula.variant(tuple(selectors), high)
+        return formula.variant(tuple(selectors), high) if pattern.frontend else formula.nested(tuple(selectors))
     except TypeError as error:
         for k in pattern.selectors:
             if values[k] is None and formula.defaults[k] is not None:

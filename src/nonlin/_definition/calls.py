@@ -3,8 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from nonlin._definition.arguments import Pattern, adopted, pattern_of, variant_of
 from nonlin._definition.formula import Formula, Variant
+from nonlin._definition.inlining import channel_uses, shaped_for_channels
 from nonlin._frontends.base import Frontend
 
 
@@ -21,7 +24,14 @@ class Call(NamedTuple):
         """Whether another call with values of the same types could hand them to the front end as they are."""
         pattern, defaults = self.pattern, self.formula.defaults
         has_array_default = any(self.values[k] is each and hasattr(each, "shape") for k, each in enumerate(defaults))
-        return not (pattern.numbers or pattern.foreign or self.variant.draws or has_array_default)
+        needs_work = pattern.numbers or pattern.foreign or self.variant.draws or channel_uses(self.variant.op)[0]
+        options = [k for k in range(len(defaults)) if k not in pattern.runtime]
+        return not (needs_work or has_array_default) and all(_is_fixed(self.values[k]) for k in options)
+
+
+def _is_fixed(option: Any) -> bool:
+    """Whether it will always select the same kernel, which an array that is given as `dim` may not."""
+    return isinstance(option, str | int | np.generic | None)
 
 
 class Resolver:
@@ -48,10 +58,16 @@ class Resolver:
         if precision is not None and precision not in ("default", "high"):
             raise ValueError(f"{formula.name}: precision must be 'default' or 'high', got {precision!r}")
         key = (precision, *[values[k] for k in pattern.selectors])
-        variant = pattern.variants.get(key)
+        is_fixed = all(map(_is_fixed, key))
+        variant = pattern.variants.get(key) if is_fixed else None
         if variant is None:
-            variant = pattern.variants[key] = variant_of(formula, pattern, values, precision == "high")
+            variant = variant_of(formula, pattern, values, precision == "high")
+            if is_fixed:
+                pattern.variants[key] = variant
         ready = values
         if pattern.numbers or pattern.foreign or pattern.channelwise:
             ready = adopted(formula, pattern, values, self._names(values))
-        return Call(formula, pattern.frontend, variant, [ready[k] for k in pattern.runtime], pattern, values)
+        args = [ready[k] for k in pattern.runtime]
+        if channel_uses(variant.op)[0]:
+            args = shaped_for_channels(variant.op, pattern.frontend, args)
+        return Call(formula, pattern.frontend, variant, args, pattern, values)

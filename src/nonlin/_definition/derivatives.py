@@ -41,7 +41,7 @@ class Request(NamedTuple):
             index: args[like]
             for index, like in enumerate(op.like)
             if like is not None
-            and op.names[like] in call.formula.channelwise
+            and (op.names[like] in call.formula.channelwise or _rank(args[like]) > 1)
             and _rank(call.values[call.pattern.runtime[like]]) == 1
         }
         reshape = call.frontend.reshape

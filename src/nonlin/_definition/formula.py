@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 import numbers
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -10,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from nonlin._ir import primitives
 from nonlin._ir.expr import TRUE, Expr, FormulaError, real, variable
 from nonlin._ir.mistakes import advice
 from nonlin._ir.tracing import MAX_OPERATIONS, Requirement, too_large, tracing
@@ -17,6 +19,7 @@ from nonlin._ir.walk import evaluated_arguments, inputs_of, substitute, topologi
 from nonlin._kernels.op import Op
 
 RESERVED = ("out", "precision", "save", "wrt", "order")
+_nested = itertools.count()
 
 
 class _Marker:
@@ -49,6 +52,11 @@ def _as_result(value: Any) -> Expr:
     if sum(bool(expr.args) for expr in topological([result], evaluated_arguments)) > MAX_OPERATIONS:
         raise too_large()
     return result
+
+
+def _captures(op: Op) -> bool:
+    """Whether it uses an argument or a draw of an enclosing formula."""
+    return not set(op.inputs).issuperset(expr for expr in topological(op.outputs) if expr.op in ("var", "uniform"))
 
 
 def _explained(error: Exception) -> str | None:
@@ -145,8 +153,17 @@ class Formula:
                 found = plain._replace(op=replace(plain.op, high=True))
             else:
                 found = self._trace(selectors)
+                if _captures(found.op):
+                    raise FormulaError(f"{self.name}: uses an argument of another formula; pass that in as an argument")
             found = self.variants.setdefault(key, found)
         return found
+
+    def nested(self, selectors: tuple[Any, ...]) -> Variant:
+        """For a call inside another formula, whose arguments this one may capture and may have the names of."""
+        if (found := self.variants.get((*selectors, False))) is not None:
+            return found
+        apart = self._trace(selectors, f"[{next(_nested)}]")
+        return apart if _captures(apart.op) else self.variant(selectors)
 
     def expression(self, values: Sequence[Any]) -> tuple[Expr, list[Requirement]]:
         """Run the formula on expressions and selectors."""
@@ -161,16 +178,16 @@ class Formula:
             raise FormulaError(prefix + explanation).with_traceback(error.__traceback__) from None
         return result, requirements
 
-    def _trace(self, selectors: Sequence[Any]) -> Variant:
-        values = [variable(name) if each is RUNTIME else each for name, each in zip(self.names, selectors, strict=True)]
+    def _trace(self, selectors: Sequence[Any], suffix: str = "") -> Variant:
+        pairs = zip(self.names, selectors, strict=True)
+        values = [variable(name + suffix) if each is RUNTIME else each for name, each in pairs]
+        first_draw = primitives.uniform(0, 1).attr  # any before it are captured
         inputs = [value for value in values if isinstance(value, Expr)]
         data = tuple(range(sum(each is RUNTIME for each in selectors[: self.data_count])))
         result, requirements = self.expression(values)
 
-        nodes = topological([result])
-        if not set(inputs).issuperset(expr for expr in nodes if expr.op == "var"):
-            raise FormulaError(f"{self.name}: uses an argument of another formula; pass that in as an argument")
-        random = {expr: variable(f"slopes[{k}]") for k, expr in enumerate(e for e in nodes if e.op == "uniform")}
+        draws = [expr for expr in topological([result]) if expr.op == "uniform" and expr.attr > first_draw]
+        random = {expr: variable(f"slopes{suffix}[{k}]") for k, expr in enumerate(draws)}
         (result,) = substitute([result], random)
         inputs += random.values()
         op = Op(

@@ -124,6 +124,10 @@ class Frontend(ABC):
             "draw the slopes yourself and pass them to leaky_relu"
         )
 
+    def negative_slopes(self, op: Op, x: Any, low: Any, high: Any) -> Any:
+        """Draws of which only those where x is at most 0 will be read."""
+        return self.uniform(op, x, low, high)
+
     def shape(self, array: Any) -> tuple[int, ...]:
         return tuple(array.shape)
 

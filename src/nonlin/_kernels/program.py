@@ -7,13 +7,15 @@ from functools import reduce
 from operator import or_
 from typing import NamedTuple
 
-from nonlin._ir.expr import FALSE, ONE, ZERO, Expr, node
-from nonlin._ir.walk import evaluated_arguments, rebuild, topological, transform, values_only
+from nonlin._ir.expr import CONDITIONS, FALSE, ONE, ZERO, Expr, node
+from nonlin._ir.walk import INPUTS, evaluated_arguments, rebuild, topological, transform, values_only
 from nonlin._kernels import dtypes
 from nonlin._kernels.dtypes import DType
 from nonlin._kernels.op import Op, derived, parts
 from nonlin._numerics import precision
 from nonlin._numerics.lower import lower
+
+_FOR_INTEGERS = CONDITIONS | INPUTS | {"const", "select"}
 
 
 class Program(NamedTuple):
@@ -94,6 +96,11 @@ def program_for(op: Op, result: DType, outputs: tuple[DType, ...]) -> Program:
             lowered += lower(parts(output), _precision(compute, result, result if output.is_condition else dtype))
         else:
             lowered += values_only(parts(output))
+            if strangers := [expr.op for expr in topological(lowered) if expr.op not in _FOR_INTEGERS]:
+                raise TypeError(
+                    f"{op.name}: integers=True is for a formula that only compares and selects, got one that uses "
+                    f"{strangers[0]}; convert the {result.name} array to floats"
+                )
     rare = FALSE
     for condition in dict.fromkeys(expr.args[0] for expr in topological(lowered) if expr.op == "shortcut"):
         rare |= condition

@@ -6,12 +6,14 @@ disk, can confuse two formulas. Its kernels are registered by `execute`, `fronte
 
 import hashlib
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 
-from nonlin._frontends.torch import shapes
+from nonlin._frontends.torch import private, shapes
 from nonlin._frontends.torch.library import device_of
 from nonlin._ir.walk import topological
 from nonlin._kernels.dtypes import DType
@@ -28,19 +30,27 @@ LIBRARY.define(
 )
 RUN = torch.ops.nonlin.run.default
 
-_named: dict[str, tuple[Op, tuple[Kind, ...]]] = {}  # never emptied, since a graph holds nothing but the name
+
+@dataclass(frozen=True, eq=False)
+class _Named:
+    name: str
+    op: Op
+    kinds: tuple[Kind, ...]
+
+
+_named: WeakValueDictionary[str, _Named] = WeakValueDictionary()  # each lives as long as an op of that name
+_traced: set[_Named] = set()  # or for good, once a graph may hold the name and nothing else
 
 
 @derived
-def _name(op: Op, kinds: tuple[Kind, ...]) -> str:
+def _name(op: Op, kinds: tuple[Kind, ...]) -> _Named:
     roots = [*op.inputs, *op.outputs, *(each.condition for each in op.requirements)]
     numbers = {expr: number for number, expr in enumerate(topological(roots))}
     nodes = [(expr.op, expr.attr, *[numbers[arg] for arg in expr.args]) for expr in numbers]
     options = (op.like, op.axes, op.parameters, op.unbroadcast, op.high, op.integers)
     text = repr((nodes, [numbers[root] for root in roots], [each.message for each in op.requirements], options, kinds))
     name = f"{op.name}:{hashlib.sha256(text.encode()).hexdigest()[:24]}"
-    _named.setdefault(name, (op, kinds))
-    return name
+    return _named.setdefault(name, _Named(name, op, kinds))
 
 
 def flatten(op: Op, args: Sequence[Any]) -> tuple[str, list[Tensor], list[float], list[int]]:
@@ -57,15 +67,18 @@ def flatten(op: Op, args: Sequence[Any]) -> tuple[str, list[Tensor], list[float]
         else:
             kinds.append("number")
             numbers.append(float(arg))
-    return _name(op, tuple(kinds)), tensors, numbers, layouts
+    named = _name(op, tuple(kinds))
+    if private.is_tracing_before_dispatch() or private.dispatch_modes():
+        _traced.add(named)
+    return named.name, tensors, numbers, layouts
 
 
 def unflatten(
     name: str, tensors: Sequence[Any], numbers: Sequence[Any], layouts: Sequence[int]
 ) -> tuple[Op, list[Any]]:
-    if name not in _named:
+    if (named := _named.get(name)) is None:
         raise ValueError(f"nonlin.run: {name} was traced in another process; use torch.export to save a program")
-    op, kinds = _named[name]
+    op, kinds = named.op, named.kinds
     values, sizes = {"tensor": iter(tensors), "number": iter(numbers)}, iter(layouts)
     return op, [
         next(values[kind])

@@ -184,9 +184,13 @@ class TorchFrontend(Frontend):
 
     def uniform(self, op: Op, x: Any, low: Any, high: Any) -> Any:
         element_type(op, 0, x.dtype)
+        return low + (high - low) * torch.rand_like(x, dtype=torch.promote_types(x.dtype, torch.float32))
+
+    def negative_slopes(self, op: Op, x: Any, low: Any, high: Any) -> Any:
+        element_type(op, 0, x.dtype)
         numbers = not (isinstance(low, Tensor) or isinstance(high, Tensor))
         if not (numbers and is_plain(x)) or private.is_transforming() or may_have_tangents() or is_exporting():
-            return low + (high - low) * torch.rand_like(x)
+            return self.uniform(op, x, low, high)
         # PyTorch's own op draws only for the elements that are not positive. This way one seed gives the same slopes.
         source = x.detach().to(torch.float32 if x.dtype is torch.float16 and x.is_cpu else x.dtype)
         slopes = torch.empty(x.shape, dtype=source.dtype, device=x.device)

@@ -34,7 +34,7 @@ FALLBACKS: dict[str, str] = {}  # those in use so far, each with the reason
 
 
 def _on_a_new_thread(function: Callable[[], T]) -> T:
-    """It has none of the caller's modes, transforms, hooks and tracers. A pool refuses once the main thread has ended."""
+    """It has none of the caller's modes, hooks and tracers. A pool would refuse once the main thread has ended."""
     outcome: Future[T] = Future()
 
     def run() -> None:
