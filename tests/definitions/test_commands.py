@@ -2,9 +2,11 @@
 
 import argparse
 import sys
+from importlib import import_module
 
 import numpy as np
 import pytest
+from support import optional
 
 from nonlin._cli import main, plot
 
@@ -75,19 +77,28 @@ def test_show_prints_each_stage(nonlin_says):
 
 
 def test_show_compiles_for_a_gpu_that_is_absent(nonlin_says):
-    pytest.importorskip("triton")
+    optional.triton()
     assert ".target sm_90" in nonlin_says("show leaky_relu --backward --target sm_90")
 
 
 def test_plot_writes_a_picture(nonlin_says, tmp_path):
-    pytest.importorskip("matplotlib").use("agg")
+    import_module("matplotlib").use("agg")
     assert nonlin_says("plot relu my_activations:naive --set beta=2") == "wrote relu-naive.png\n"
     assert (tmp_path / "relu-naive.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_plot_draws_the_value_the_derivative_and_their_errors():
-    figure = pytest.importorskip("matplotlib.figure").Figure()
+    figure = import_module("matplotlib.figure").Figure()
     plot.draw(figure, argparse.Namespace(names=["tanh"], settings=[], range=(-2, 2), dtype="float32"))
     (x, value), (_, slope), *errors = (axes.lines[0].get_data() for axes in figure.axes)
     np.testing.assert_allclose([value, slope], [np.tanh(x), np.cosh(x) ** -2], rtol=1e-6)
     assert all(0.4 < ulps.max() < 6 for _, ulps in errors)
+
+
+@pytest.mark.parametrize(("text", "said"), [("def f(x:", "SyntaxError"), ("\n1 / 0", "line 2: ZeroDivisionError")])
+def test_a_file_that_does_not_run_gets_one_line(text, said, tmp_path, capsys):
+    (file := tmp_path / "broken.py").write_text(text)
+    with pytest.raises(SystemExit):
+        main(["check", f"{file}:f"])
+    (line,) = capsys.readouterr().err.splitlines()
+    assert said in line and "broken.py" in line

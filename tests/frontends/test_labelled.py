@@ -156,3 +156,20 @@ def test_each_column_keeps_its_dtype_and_its_missing_values():
 def test_bad_calls(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_the_levels_of_an_index_are_matched_by_name():
+    index = pd.MultiIndex.from_product([[0, 1], [0, 1]], names=["a", "b"])
+    x, slope = pd.Series(-1.0, index), pd.Series([1.0, 2.0, 3.0, 4.0], index)
+    for swapped in (slope.swaplevel(), slope.swaplevel().sort_index()):
+        pd.testing.assert_series_equal(nonlin.leaky_relu(x, swapped), -slope)
+        gradient = nonlin.leaky_relu.grad(slope, x, swapped, wrt="negative_slope")
+        pd.testing.assert_series_equal(gradient, -swapped)
+
+
+@pytest.mark.parametrize("last", [np.array(["a", "b"]), np.broadcast_to(-1.0, 2)], ids=["strings", "read-only"])
+def test_a_dataset_with_a_bad_variable_is_not_written_to(last):
+    dataset = xr.Dataset({"first": ("x", -np.ones(2)), "last": ("x", last)})
+    with pytest.raises((TypeError, ValueError), match="relu"):
+        nonlin.relu(dataset, inplace=True)
+    assert (dataset["first"] == -1).all()

@@ -269,3 +269,12 @@ def test_a_node_of_the_users_own_runs_between_fused_passes():
     value, dx = run([y, *graph.gradients(y, [x])], x=X)
     close(value, X[::-1] ** 2 * X)
     close(dx, X[::-1] ** 2 + 2 * X * X[::-1])
+
+
+def test_every_result_is_a_new_array():
+    x, v = graph.placeholder("x"), graph.variable("v", ROW)
+    y = x * v
+    arrays = [X, ROW, *graph.Executor([x, v, y, y]).run({x: X})]
+    assert not any(np.shares_memory(a, b) for k, a in enumerate(arrays) for b in arrays[:k])
+    np.testing.assert_array_equal(arrays[2], X)
+    np.testing.assert_array_equal(arrays[4], arrays[5])

@@ -6,6 +6,7 @@ import difflib
 import importlib
 import runpy
 import sys
+import traceback
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,12 @@ def _namespace(source: str) -> dict[str, Any]:
     if source.endswith(".py") and not Path(source).is_file():
         raise ValueError(f"there is no file {source}")
     sys.path.insert(0, str((Path(source).parent if source.endswith(".py") else Path()).resolve()))
-    return runpy.run_path(source) if source.endswith(".py") else vars(importlib.import_module(source))
+    try:
+        return runpy.run_path(source) if source.endswith(".py") else vars(importlib.import_module(source))
+    except Exception as error:  # the user's code, which may raise anything
+        lines = [each.lineno for each in traceback.extract_tb(error.__traceback__) if each.filename == source]
+        place = f" at line {lines[-1]}" if lines else ""
+        raise ValueError(f"{source} does not run{place}: {type(error).__name__}: {error}".splitlines()[0]) from None
 
 
 def find(name: str) -> Activation:

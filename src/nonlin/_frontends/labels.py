@@ -1,5 +1,6 @@
 """The labels of an axis, for pandas and for xarray, which both keep them in a pandas Index."""
 
+from collections import Counter
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +18,8 @@ def order_of(own: Any, wanted: Any, label: str, axis: str) -> Any:
 
     Labels may come in another order. Missing ones are refused, where arithmetic would drop them or make up NaNs.
     """
+    if own.nlevels > 1 and own.names != wanted.names and Counter(own.names) == Counter({*wanted.names} - {None}):
+        own = own.reorder_levels(wanted.names)  # pandas too matches levels by name
     if own.equals(wanted):
         return None
     if len(own) == len(wanted) and own.is_unique and wanted.is_unique:

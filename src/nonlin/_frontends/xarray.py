@@ -148,6 +148,9 @@ class XarrayFrontend(Frontend):
                 raise ValueError(f"{op.name}: every Dataset must have the variables {names}, got {[*each.data_vars]}")
         if not all(isinstance(each, xr.Dataset) for each in out):
             raise TypeError(f"{op.name}: out must be a Dataset, as an argument is, got {type(out[0]).__name__}")
+        for name in names[1:] if out else ():  # a bad call writes nothing, so later variables are tried on copies first
+            _check_writable(op, _picked(out, name))
+            self.apply(op, _picked(args, name), [each.copy() for each in _picked(out, name)])
         found = {name: self.apply(op, _picked(args, name), _picked(out, name)) for name in names}
         if out:
             return out
@@ -177,6 +180,11 @@ class XarrayFrontend(Frontend):
         if isinstance(x, xr.Dataset):
             raise TypeError(f"{label} must be a DataArray beside a Dataset, which has no axis 1, got a 1-D array")
         return super().along_channels(array, x, label)
+
+
+def _check_writable(op: Op, out: Sequence[Any]) -> None:
+    if any(isinstance(each.data, np.ndarray) and not each.data.flags.writeable for each in out):
+        raise ValueError(f"{op.name}: out must be writable, got a read-only array")
 
 
 def _picked(values: Sequence[Any], name: Hashable) -> list[Any]:

@@ -79,6 +79,10 @@ def moved(value: Any, device: Device) -> Any:
     return torch.from_numpy(np.array(value, value.dtype.newbyteorder("="))).to(device)
 
 
+def copied(value: Any) -> Any:
+    return value.clone() if is_tensor(value) else value.copy("K")
+
+
 def widened(value: Any, dtype: DType) -> Any:
     """PyTorch's kernels take no integer or boolean tensor beside a float, as NumPy's do."""
     if dtype.kind != "float" or not is_tensor(value) or value.is_floating_point():

@@ -42,8 +42,10 @@ class Executor:
 
         `feed_dict` maps each placeholder, or its name, to a value. It may also override a variable.
         """
-        results = self._run(feed_dict or {}, stream_handle)
-        results = [value != 0 if node._is_condition else value for node, value in zip(self.nodes, results, strict=True)]
+        results, seen = [], set[Node](self._sources)
+        for node, value in zip(self.nodes, self._run(feed_dict or {}, stream_handle), strict=True):
+            results.append(value != 0 if node._is_condition else devices.copied(value) if node in seen else value)
+            seen.add(node)
         return results[0] if self._single else results
 
     def _run(self, feed: Mapping[Any, Any], stream_handle: Any, out: Sequence[Any] = ()) -> list[Any]:
