@@ -1,6 +1,7 @@
 from contextlib import ExitStack
 
 import pytest
+from support import optional
 from support.places import NumPyPlace, TorchPlace
 
 
@@ -9,7 +10,7 @@ def _gpu_place(name, request):
 
     from nonlin._frontends.torch import devices
 
-    pytest.importorskip("triton")
+    optional.triton()
     if name == "interpreter":
         stack = ExitStack()
         request.addfinalizer(stack.close)

@@ -12,6 +12,13 @@ from nonlin._cli.bench import contenders, timing
 from nonlin._cli.bench.session import disagreement
 from nonlin._cli.bench.workloads import COMPOSED, workloads
 
+IN_ONNX_RUNTIME = """celu elu gelu gelu_tanh hardshrink hardsigmoid hardswish leaky_relu mish quick_gelu relu selu
+    sigmoid silu softplus softshrink softsign tanh"""
+LACKING = {
+    "numpy": {"gelu", "geglu"},
+    "onnxruntime": {each.name for each in workloads([])} - {*IN_ONNX_RUNTIME.split()},
+}
+
 
 @pytest.fixture(autouse=True)
 def _restore_threads():
@@ -29,7 +36,10 @@ def test_every_peer_computes_what_nonlin_does(workload):
         assert disagreement(ours, contenders.nonlin_on_arrays(problem)["nonlin"](), "float32") is None
         for name in peers:
             run = contenders.PEERS[name][0](problem)
-            assert run is None or disagreement(ours, run(), "float32") is None, name
+            if workload.name in LACKING.get(name, ()):
+                assert run is None, name
+            else:
+                assert disagreement(ours, run(), "float32") is None, name
 
 
 def test_json_has_a_row_for_each_size_and_pass(capsys):

@@ -36,9 +36,13 @@ VIEWS = {
 }
 
 
-def viewed(name, place, dtype=np.float32, seed=0):
-    if name == "reversed" and not place.negative_strides:
-        pytest.skip("this library has no negative strides")
+def each_view(places=("numpy", "torch", "interpreter", "cuda"), but=None):
+    """Only NumPy has negative strides."""
+    pairs = [(at, view) for at in places for view in VIEWS if view != but and (at == "numpy" or view != "reversed")]
+    return pytest.mark.parametrize(("place", "view"), pairs, indirect=["place"])
+
+
+def viewed(name, dtype=np.float32, seed=0):
     return VIEWS[name](draw((2, 3, 5, 140), dtype, seed))
 
 
@@ -54,26 +58,26 @@ def test_every_length_around_the_tile(place, dtype):
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
-@pytest.mark.parametrize("view", VIEWS)
+@each_view()
 def test_strided_input(place, view, dtype):
-    x = viewed(view, place, dtype)
+    x = viewed(view, dtype)
     y = place.get(nonlin.elu(place.put(x), 0.7))
     assert same_bits(y, plainly(nonlin.elu, x, alpha=0.7))
     if view != "repeated" and x.size:
         assert y.strides == np.empty_like(x).strides
 
 
-@pytest.mark.parametrize("view", VIEWS)
+@each_view()
 def test_strided_gradient(place, view):
-    g = viewed(view, place)
+    g = viewed(view)
     x = draw(g.shape, seed=1)
     assert same_bits(place.get(nonlin.elu.grad(place.put(g), place.put(x))), plainly(nonlin.elu.grad, g, x))
 
 
-@pytest.mark.parametrize("view", [view for view in VIEWS if view != "repeated"])
+@each_view(but="repeated")
 def test_strided_out_and_in_place(place, view):
-    x = viewed(view, place)
-    expected, target = plainly(nonlin.elu, x), place.put(viewed(view, place, seed=1))
+    x = viewed(view)
+    expected, target = plainly(nonlin.elu, x), place.put(viewed(view, seed=1))
     assert nonlin.elu(place.put(np.array(x, order="C")), out=target) is target
     assert same_bits(place.get(target), expected)
     target = place.put(x)
@@ -103,13 +107,11 @@ def test_out_leaves_its_gaps_alone(place):
     assert (place.get(whole) == [0, 0, 0, 9, 0, 9, 0, 9, 0, 9]).all()
 
 
-@pytest.mark.parametrize("view", VIEWS)
+@each_view(("torch", "interpreter", "cuda"))
 @pytest.mark.parametrize("gradient", ["same", "contiguous", "scalar"])
 def test_a_mask_serves_any_layout(place, view, gradient):
-    if not place.autograd:
-        pytest.skip("masks are autograd's")
-    x = viewed(view, place)
-    g = {"same": viewed(view, place, seed=1), "contiguous": draw(x.shape), "scalar": np.broadcast_to(draw(()), x.shape)}
+    x = viewed(view)
+    g = {"same": viewed(view, seed=1), "contiguous": draw(x.shape), "scalar": np.broadcast_to(draw(()), x.shape)}
     leaf = place.put(x).requires_grad_()
     nonlin.leaky_relu(leaf, -0.3, save="mask").backward(place.put(g[gradient]))
     assert same_bits(place.get(leaf.grad), np.where(x > 0, g[gradient], np.float32(-0.3) * g[gradient]))

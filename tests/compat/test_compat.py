@@ -2,6 +2,7 @@
 
 import json
 import re
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +26,7 @@ def on_nodes(function, *arrays, **options):
 
 
 def on_tensors(function, *arrays, **options):
-    return function(*map(pytest.importorskip("torch").from_numpy, arrays), **options).numpy()
+    return function(*map(import_module("torch").from_numpy, arrays), **options).numpy()
 
 
 @pytest.fixture(params=[on_arrays, on_nodes, on_tensors])

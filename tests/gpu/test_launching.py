@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from support import optional
 from support.ulp import same_bits
 
 import nonlin
@@ -20,7 +21,7 @@ from nonlin._frontends.torch.launching import add_kernel
 from nonlin._kernels.dtypes import FLOAT32
 from nonlin._kernels.layout import NUMBER, dense
 
-triton = pytest.importorskip("triton")
+triton = optional.triton()
 
 on_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

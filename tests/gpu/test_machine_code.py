@@ -1,8 +1,10 @@
 """A sample of kernels, compiled ahead of time. tools/compile_gpu.py does the whole catalog."""
 
 import re
+from importlib import import_module
 
 import pytest
+from support import optional
 
 import nonlin
 from nonlin import math as m
@@ -15,8 +17,9 @@ from nonlin._kernels.layout import NUMBER, dense
 from nonlin._kernels.op import vjp
 from nonlin._kernels.saving import schemes
 
-audit = pytest.importorskip("nonlin._backends.gpu.audit")
-compiler = pytest.importorskip("nonlin._backends.gpu.compiler")
+optional.triton()
+audit = import_module("nonlin._backends.gpu.audit")
+compiler = import_module("nonlin._backends.gpu.compiler")
 
 
 @pytest.fixture(autouse=True)

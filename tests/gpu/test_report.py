@@ -7,15 +7,17 @@ import shutil
 import sys
 import time
 from contextlib import closing, nullcontext
+from importlib import import_module
 from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import pytest
+import torch
+from support import optional
 from support.processes import ROOT, linux_only, run
 
-torch = pytest.importorskip("torch")
-pytest.importorskip("triton")
+optional.triton()
 pytestmark = linux_only
 
 SCRIPT, PAGE, DATA = ROOT / "tools/gpu_report.py", ROOT / "docs/gpu.md", ROOT / "docs/data/gpu.json"
@@ -62,7 +64,7 @@ def test_the_page_is_current(tool, page):
 
 
 def test_a_run_goes_on_past_failures_and_never_passes_for_a_gpus(tool, page, tmp_path, monkeypatch):
-    pytest.importorskip("transformers")
+    import_module("transformers")
     (tmp_path / "extra").mkdir()
     (tmp_path / "extra/trouble.py").write_text(TROUBLE)
     path, before = tmp_path / "report.json", page.read_bytes()

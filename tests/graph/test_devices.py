@@ -4,13 +4,13 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
+import torch
 
 import nonlin
 from nonlin import graph
 from nonlin import math as m
 from nonlin.graph import _devices
 
-torch = pytest.importorskip("torch")
 x, w = graph.placeholder("x"), graph.placeholder("w")
 
 

@@ -1,5 +1,7 @@
 """The Jacobian check passes right gradients and catches wrong ones."""
 
+from importlib import import_module
+
 import numpy as np
 import pytest
 
@@ -24,7 +26,7 @@ def wrong_along_k(x, k):
 
 @pytest.fixture(params=["numpy", "torch", "jax.numpy"])
 def array(request):
-    return pytest.importorskip(request.param).asarray
+    return import_module(request.param).asarray
 
 
 def test_right_gradients_pass(array):

@@ -32,7 +32,7 @@ def load(release, name):
 
 
 def test_there_is_something_to_load():
-    assert "0.1.0" in RELEASES
+    assert "0.1.0" in RELEASES and len([*STORED.glob("0.1.0/examples/*.pt")]) == 3
 
 
 @pytest.mark.parametrize("release", RELEASES)
@@ -57,6 +57,14 @@ def test_a_stored_patched_model_is_still_patched(release):
     assert nt.patch(model).recompute
     nt.unpatch(model)
     assert [type(each) for each in (model, model[1], model[3])] == [nn.Sequential, nn.GELU, nn.PReLU]
+
+
+@pytest.mark.parametrize("file", sorted(STORED.glob("*/examples/*.pt")), ids=lambda file: file.stem)
+def test_a_stored_example_gives_its_value_and_gradient(file):
+    """Formulas from a script are among them, which are pickled by value."""
+    example = torch.load(file, weights_only=False)
+    y = example["stored"](x := example["x"].detach().requires_grad_())
+    torch.testing.assert_close((y, *torch.autograd.grad(y.sum(), x)), (example["y"], example["dx"]))
 
 
 def patched():

@@ -110,11 +110,14 @@ def silu_with_all_derivatives(monkeypatch):
     monkeypatch.setattr(F, "silu", lambda x: x * x.sigmoid())
 
 
-@pytest.mark.parametrize("pair", PAIRS, ids=str)
-@pytest.mark.parametrize("name", TRANSFORMS)
+# Under three jacfwds PyTorch refuses any write, sigmoid_ too.
+COMBINATIONS = [
+    (name, pair) for name in TRANSFORMS for pair in PAIRS if (name, pair.name) != ("three_jacfwds", "inplace")
+]
+
+
+@pytest.mark.parametrize(("name", "pair"), COMBINATIONS, ids=str)
 def test_agrees_with_pytorch(name, pair):
-    if (name, pair.name) == ("three_jacfwds", "inplace"):
-        pytest.skip("PyTorch refuses any write here, sigmoid_ too")
     assert_close(TRANSFORMS[name](pair.ours, *inputs(2)), TRANSFORMS[name](pair.theirs, *inputs(2)))
 
 

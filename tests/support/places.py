@@ -6,9 +6,6 @@ from support.cases import BFLOAT16
 
 
 class NumPyPlace:
-    negative_strides = True
-    autograd = False
-
     def put(self, array):
         return array
 
@@ -17,9 +14,6 @@ class NumPyPlace:
 
 
 class TorchPlace:
-    negative_strides = False
-    autograd = True
-
     def __init__(self, device="cpu"):
         self.device = device
 
