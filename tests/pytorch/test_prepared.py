@@ -13,7 +13,7 @@ from torch.testing import assert_close
 import nonlin
 import nonlin.torch
 from nonlin._frontends import plans
-from nonlin._frontends.torch import checks, devices
+from nonlin._frontends.torch import checks, devices, private
 
 
 @pytest.fixture
@@ -140,7 +140,8 @@ def test_the_profiler_and_grad_fn_name_the_function(name):
             f(x).sum().backward()
             f(x.detach())
     counts = Counter(each.name for each in profile.events())
-    assert (counts[f"nonlin::{name}"], counts[f"nonlin::{name}Backward"]) == (6, 3)
+    forward = 3 if "is_profiling" in private.FALLBACKS else 6
+    assert (counts[f"nonlin::{name}"], counts[f"nonlin::{name}Backward"]) == (forward, 3)
     assert f(x).grad_fn.name() == f"nonlin::{name}Backward"
 
 

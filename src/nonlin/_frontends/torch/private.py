@@ -188,9 +188,10 @@ def dual_level() -> Variable:
     return level
 
 
-@_probed(Variable([True], 0))
+@_probed(Variable([False], 0))
 def is_profiling() -> Variable:
-    """Only a name in a profile depends on it, which is not worth starting a profiler for."""
+    """Only the name of a call that autograd does not record depends on it. That is worth neither starting a profiler
+    to probe it, nor the 12 µs of opening an event for each call without it."""
     is_on = Variable(vars(torch.autograd.profiler), "_is_profiler_enabled")
     _expect(type(is_on()) is bool)
     return is_on
