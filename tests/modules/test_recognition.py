@@ -2,6 +2,7 @@
 
 import math
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -322,6 +323,9 @@ def test_an_error_of_the_modules_own_is_reported():
         def forward(self, x):
             return F.gelu(x) * self.missing
 
+    class OrphanedGELU(BrokenGELU):
+        missing = weakref.proxy(nn.Identity())
+
     class SteppingGELU(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: F.gelu(x))
 
@@ -329,7 +333,8 @@ def test_an_error_of_the_modules_own_is_reported():
         def forward(self, x):
             return SteppingGELU.apply(x)
 
-    assert [entry.detail for entry in nt.patch(nn.Sequential(BrokenGELU(), WrappedGELU())).skipped] == [
+    assert [entry.detail for entry in nt.patch(nn.Sequential(BrokenGELU(), OrphanedGELU(), WrappedGELU())).skipped] == [
         "it cannot be traced on one tensor (AttributeError)",
+        "it cannot be traced on one tensor (ReferenceError)",
         "it has a backward pass of its own",
     ]

@@ -29,10 +29,10 @@ class Site(NamedTuple):
     is_inner: bool = False  # a part of another call, as a backward pass is
 
     @classmethod
-    def in_order(cls, op: Op, kinds: tuple[type, ...]) -> Site:
-        """For the op's inputs, then any outs."""
-        count = len(op.inputs)
-        return cls(op, kinds, (), tuple(range(count)), tuple(range(count, len(kinds))), several=True)
+    def in_order(cls, op: Op, kinds: tuple[type, ...], anchors: int = 0) -> Site:
+        """For the op's inputs, then any outs, then this many anchors."""
+        places, count, last = tuple(range(len(kinds))), len(op.inputs), len(kinds) - anchors
+        return cls(op, kinds, (), places[:count], places[count:last], several=True, anchors=places[last:])
 
     @property
     def names(self) -> list[str]:

@@ -20,7 +20,6 @@ from nonlin._frontends.shortcuts import Lines, add_launch, listed
 from nonlin._frontends.torch import guards, private
 from nonlin._frontends.torch.library import TORCH_DTYPES
 from nonlin._kernels.layout import Operand
-from nonlin._kernels.op import Op
 
 Tensor = torch.Tensor
 _interpreting = False
@@ -33,11 +32,10 @@ def _layout(result: Operand) -> tuple[tuple[int, ...], tuple[int, ...], torch.dt
 class Cpu:
     """Kernels run on PyTorch's own threads."""
 
+    plan = Plan
+
     def __init__(self) -> None:
         self._team = OpenMP(private.library, torch.get_num_threads)
-
-    def plan(self, op: Op, operands: Sequence[Operand], out: Sequence[Operand]) -> Any:
-        return Plan(op, operands, out)
 
     def allocator(self, result: Operand) -> Callable[[], Tensor]:
         allocate, size = partial(private.empty_on_cpu, *_layout(result)), result.size * result.dtype.size
@@ -61,10 +59,8 @@ class Gpu:
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._index = device, device.index if device.type == "cuda" else None
+        self.plan = _backend("plan").Plan
         self._stream = None if self._index is None else partial(private.current_stream(self._index), self._index)
-
-    def plan(self, op: Op, operands: Sequence[Operand], out: Sequence[Operand]) -> Any:
-        return _backend("plan").Plan(op, operands, out)
 
     def allocator(self, result: Operand) -> Callable[[], Tensor]:
         shape, strides, dtype = _layout(result)

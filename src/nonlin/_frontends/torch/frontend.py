@@ -32,17 +32,17 @@ def _check(prepared: Prepared, values: Sequence[Any]) -> Any:
     checks.tensors(op, FRONTEND.arguments(site._replace(channelwise=()), values), site.targets(values))
     is_ordinary = not (private.is_intercepted() or may_have_tangents()) and are_plain(values)
     if site.channelwise and not (is_ordinary and (site.is_activation or not needing_grad(values))):
-        if site.anchors:
-            return FRONTEND.answer(site, values, _anchored(site, values, op, FRONTEND.arguments(site, values)))
-        return FRONTEND.unprepared(site, *values)
+        args, anchors = FRONTEND.arguments(site, values), [values[k] for k in site.anchors]  # reshaped in plain sight
+        if site.is_activation:
+            return FRONTEND.activate(op, args, site.save, bool(site.out))
+        return FRONTEND.answer(site, values, FRONTEND.apply(op, args, site.targets(values), anchors))
     if not is_ordinary:
         return _unusual(site, values)
     if site.is_activation and site.out and needing_grad(values) and _shares_with_x(site, values):
         return prepared.call(*_apart_from_x(site, values))
 
     kept = _decide(site, values)
-    run, kinds = _prepare(site, values, kept, plain=True), keeping.deciding(site, kept)
-    in_place = bool(kept and site.out)
+    run, kinds, in_place = _prepare(site, values, kept, True), keeping.deciding(site, kept), bool(kept and site.out)
     by_numbers = not (in_place or any(issubclass(kind, Tensor) for kind in kinds))
     prepared.add(values, run, Decision(partial(_decide, site), kept, by_numbers) if kinds or in_place else None)
     values = with_addresses(site, values)
@@ -87,46 +87,39 @@ def _indirectly(site: Site, anchors: Sequence[Any], *values: Any) -> Sequence[Te
 
 def _unusual(site: Site, values: Sequence[Any]) -> Any:
     """On tensors that are not plain, or while PyTorch is watching."""
-    op, transforming = site.op, private.is_transforming()
-    values = values if transforming else [*map(_alive, values)]
+    values = values if private.is_transforming() else [*map(_alive, values)]
     args, out = FRONTEND.arguments(site, values), [values[position] for position in site.out]
     if any(isinstance(value, Tensor) and value.is_nested for value in values):
         return FRONTEND.answer(site, values, _nested(site, args, out))
-    is_batched, is_recorded = any(map(batching.is_legacy, args)), bool(needing_grad(values))
-    if not (transforming or is_batched or may_have_tangents() or is_exporting()):
-        if site.is_activation and out and is_recorded:
-            values = _apart_from_x(site, values)
-            if not is_plain(args[0]):  # a compiler or a subclass has to see the write
-                checks.writable(op, out)
-                checks.is_rebasable_view(op, args[0])
-                y = FRONTEND.activate(op, spared(FRONTEND.arguments(site, values), out), site.save)
-                return copied(op, args, [y], out)[0]
-        return _prepare(site, values, _decide(site, values), plain=False)(*values)
+    if private.is_transforming() or may_have_tangents() or is_exporting() or any(map(batching.is_legacy, args)):
+        return _transformed(site, values, args, out)
+    if site.is_activation and out and needing_grad(values):
+        values = _apart_from_x(site, values)
+        if not is_plain(out[0]):  # a compiler or a subclass has to see the write
+            checks.writable(site.op, out)
+            checks.is_rebasable_view(site.op, out[0])
+            y = FRONTEND.activate(site.op, spared(FRONTEND.arguments(site, values), out), site.save)
+            return copied(site.op, args, [y], out)[0]
+    return _prepare(site, values, _decide(site, values), False)(*values)
 
-    # More than reverse-mode autograd may follow the call, so the inputs are kept, and nothing is written by a kernel.
+
+def _transformed(site: Site, values: Sequence[Any], args: Sequence[Any], out: Sequence[Tensor]) -> Any:
+    """More than reverse-mode autograd may follow the call, so the inputs are kept, and no kernel writes into `out`."""
+    op, is_recorded = site.op, bool(needing_grad(values))
     checks.parameters(op, args)
+    checks.writable(op, out)
+    checks.unrecorded(op, site.targets(values) if is_recorded else ())
     if out:
-        checks.writable(op, out)
-        if is_recorded and not site.is_activation:
-            checks.unrecorded(op, out)
         results: Sequence[Tensor] = copied(op, args, FRONTEND.apply(op, spared(args, out)), out)
-    elif transforming:
+    elif private.is_transforming():
         results = transforms.call(FRONTEND, op, args)
-    elif is_batched:
-        results = batching.legacy(op, args, partial(_anchored, site, values))
+    elif any(map(batching.is_legacy, args)):
+        results = batching.legacy(op, args, partial(FRONTEND.apply, anchors=[values[k] for k in site.anchors]))
     else:  # torch.jit.trace would record a Function as a call to Python
         records = (is_recorded or may_have_tangents()) and not torch.jit.is_tracing()
-        kept = Kept(needing_grad(args), None, False, may_have_tangents()) if records else None
-        return _prepare(site, values, kept, plain=False)(*values)
+        kept = Kept(needing_grad(args), for_tangents=may_have_tangents()) if records else None
+        return _prepare(site, values, kept, False)(*values)
     return FRONTEND.answer(site, values, results)
-
-
-def _anchored(outer: Site, values: Sequence[Any], op: Op, args: Sequence[Any]) -> Sequence[Tensor]:
-    """`apply`, with the anchors of the call that this one is made for."""
-    anchors = [values[position] for position in outer.anchors]
-    site = Site.in_order(op, tuple(map(type, (*args, *anchors))))
-    results: Sequence[Tensor] = _route(op, site._replace(out=(), anchors=site.out))(*args, *anchors)
-    return results
 
 
 def _nested(site: Site, args: Sequence[Any], out: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -174,8 +167,9 @@ class TorchFrontend(Frontend):
     def prepare(self, site: Site) -> Function:
         return _route(site.op, site)
 
-    def apply(self, op: Op, args: Sequence[Any], out: Sequence[Any] = ()) -> Sequence[Any]:
-        results: Sequence[Any] = _route(op, Site.in_order(op, tuple(map(type, (*args, *out)))))(*args, *out)
+    def apply(self, op: Op, args: Sequence[Any], out: Sequence[Any] = (), anchors: Sequence[Any] = ()) -> Sequence[Any]:
+        site = Site.in_order(op, tuple(map(type, values := (*args, *out, *anchors))), len(anchors))
+        results: Sequence[Any] = _route(op, site)(*values)
         return results
 
     def activate(self, op: Op, args: Sequence[Any], save: str | None = None, inplace: bool = False) -> Any:

@@ -44,9 +44,11 @@ class Kept(NamedTuple):
 class Record:
     """How autograd records the calls at one site, whatever their layouts. For `leaky_relu(x, 0.2)` it writes:
 
-        def compute(x, slope, address):
+        def compute(ctx, x, slope, address):
             <the forward op's launch, which gives y, mask and anchor>
-            return record, (<x's layout>, slope), (mask, anchor), (y, anchor)    # others, saved tensors, outputs
+            ctx.record, ctx.others = record, (<x's layout>, slope)
+            ctx.save_for_backward(mask, anchor)
+            return y, anchor
 
         def run(x, slope, address):
             return Function.apply(x, (compute, (x, slope, address)))[0]
@@ -56,12 +58,10 @@ class Record:
 
     def __init__(self, frontend: Frontend, site: Site, kept: Kept) -> None:
         self._frontend, self._site, self._kept = frontend, site, kept
-        self.overwrites, self.for_tangents = bool(site.out), kept.for_tangents
         self._save = kept.scheme.save if kept.scheme else None
         tensors, has_result = [k for k, at in enumerate(site.inputs) if at in site.arrays], self._save in _RESULTS
-        self._unread = (
-            {*tensors} - kept.scheme.backward.used - {*site.channelwise} if kept.scheme and has_result else ()
-        )
+        read = {*kept.scheme.backward.used, *site.channelwise} if kept.scheme and has_result else tensors
+        self._unread = [k for k in tensors if k not in read]  # of these, only the layout is kept
         self._connected = tuple(k for k in tensors if k in kept.wrt or kept.for_tangents or (k == 0 and site.out))
 
         # The row of what is kept: the op's inputs, any result, any anchors. A subclass tells a route not to guard.
@@ -76,8 +76,7 @@ class Record:
     def function(self, lines: Lines, results: Sequence[str], args: Sequence[Any], apply: Any = None) -> Function:
         """The recorded call. `lines` give the forward op's results and any anchor, for inputs like `args`."""
         site, run, anchored = self._site, Lines(lines.parameters), self._kept.anchored
-        if copies := self.overwrites and self._save == "input":
-            lines.parameters.append("copy")
+        if copies := bool(site.out) and self._save == "input":
             run.add(f"copy = v{site.out[0]}.clone()")
 
         def inputs(into: Lines) -> list[str]:
@@ -89,12 +88,18 @@ class Record:
         for k in self._unread:
             row[k] = lines.name(operand_of(site.op, k, args[k]))
         others, saved = (listed(row[k] for k in each) for each in self._apart)
-        outputs = listed(results[::2]) if anchored else listed(results) if site.several else results[0]
-        compute = lines.returning(f"{lines.name(self)}, ({others}), ({saved}), ({outputs})")
+        save, materialize = map(lines.name, private.setters)
+        lines.add(f"ctx.record, ctx.others = {lines.name(self)}, ({others})")
+        lines.add(f"{save}(ctx, ({saved}))", f"{materialize}(ctx, False)")
+        lines.add(*[f"ctx.mark_dirty({results[0]})"] * len(site.out))
+        lines.add(*[f"ctx.save_for_forward({saved})"] * self._kept.for_tangents)
+        passed = [*lines.parameters, *["copy"] * copies]
+        lines.parameters = ["ctx", *passed]
+        compute = lines.returning(listed(results[::2]) if anchored else listed(results) if site.several else results[0])
 
         connected = listed([*(site.names[site.inputs[k]] for k in self._connected), *anchors])
         apply = run.name(apply or _function(event_name(site.op)))
-        run.add(f"y = {apply}({connected}({run.name(compute)}, ({listed(lines.parameters)})))")
+        run.add(f"y = {apply}({connected}({run.name(compute)}, ({listed(passed)})))")
         if self._save == "input":
             run.add(f"if observer := {run.name(OBSERVER.get)}():")
             run.add(f"    observer({run.name(self)}.again, ({listed(inputs(run))}), y)")
@@ -111,8 +116,8 @@ class Record:
         order, count = [*self._apart[0], *self._apart[1]], len(self._kinds)
         inputs = *map(order.index, range(count - self._anchors)), *range(count, count + more)
         kinds, anchors = (*[self._kinds[k] for k in order], *[self._tensor] * more), range(count - self._anchors, count)
-        site = Site(op, kinds, (), inputs, (), self._site.channelwise, True, anchors=(*anchors,), is_inner=True)
-        return self._frontend.prepare(site)
+        site = Site(op, kinds, (), inputs, channelwise=self._site.channelwise, several=True, is_inner=True)
+        return self._frontend.prepare(site._replace(anchors=tuple(anchors)))
 
     def _backward_route(self, given: tuple[int, ...]) -> Function:
         wrt, scheme = self._kept[:2]
@@ -129,8 +134,9 @@ class Record:
         wrt, anchors = self._kept.wrt, len(self._site.anchors)
         given = {k: g for k, g in enumerate(gradients[: len(self._site.op.like)]) if g is not None}
         if not given:
-            x, through = (ctx.others[0], gradients[1]) if self._kept.anchored else (None, None)
-            zeros = through.new_zeros(x.shape, dtype=TORCH_DTYPES[x.dtype]) if x and through is not None else None
+            zeros = None
+            if self._kept.anchored and gradients[1] is not None:
+                zeros = gradients[1].new_zeros((x := ctx.others[0]).shape, dtype=TORCH_DTYPES[x.dtype])
             return zeros, *[None] * (len(self._connected) + anchors)
         saved = ctx.saved_tensors
         found = self._backward_route(tuple(given))(*ctx.others, *saved, *given.values()) if wrt else ()
@@ -153,20 +159,9 @@ def record_of(op: Op, frontend: Frontend, site: Site, kept: Kept) -> Record:
     return Record(frontend, site, kept)
 
 
-_save, _materialize = private.setters
-
-
 def _forward(ctx: Any, *tensors_and_call: Any) -> Any:
     compute, values = tensors_and_call[-1]
-    record, ctx.others, saved, outputs = compute(*values)
-    ctx.record = record
-    _save(ctx, saved)
-    _materialize(ctx, False)
-    if record.overwrites:
-        ctx.mark_dirty(tensors_and_call[0])
-    elif record.for_tangents:
-        ctx.save_for_forward(*saved)
-    return outputs
+    return compute(ctx, *values)
 
 
 def _backward(ctx: Any, g: Tensor | None, *more: Tensor | None) -> Gradients:

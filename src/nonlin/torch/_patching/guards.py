@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from nonlin._frontends.torch import private
-from nonlin.torch._patching.purity import CODE, CONSTANTS
+from nonlin.torch._patching.purity import CODE, CONSTANTS, is_the_modules, runs_the_module
 
 Path = tuple[str, ...]  # attribute names, from the module down
 ABSENT = object()
@@ -20,6 +20,7 @@ def original_class(cls: type) -> Any:
     return cls.__dict__.get(ORIGINAL, cls)
 
 
+@runs_the_module
 def follow(module: Any, path: Path) -> Any:
     for name in path:
         # A child is looked for first, since nn.Module gets to it only after a failed lookup, at thrice the cost.
@@ -53,13 +54,11 @@ def fingerprint(value: Any) -> Any:
 
 def fingerprints(module: nn.Module, paths: Sequence[Path]) -> tuple[Hashable, ...]:
     try:
-        values = [follow(module, path) for path in paths]
-    except Exception:  # a property raised, as it did in the trace, which was refused for that
-        return ()
-    try:
-        return tuple(map(fingerprint, values))
-    except ReferenceError:  # as did a dead weak proxy
-        return ()
+        return tuple([fingerprint(follow(module, path)) for path in paths])
+    except Exception as error:
+        if not is_the_modules(error):
+            raise
+        return ()  # a property raised, as it did in the trace, which was refused for that
 
 
 def is_watched(module: nn.Module) -> bool:

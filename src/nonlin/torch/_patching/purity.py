@@ -8,6 +8,7 @@ import gc
 import logging
 import math
 import sys
+import traceback
 import types
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +22,7 @@ from torch import overrides
 from nonlin.torch._patching.operations import FUNCTIONS
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
 
 CONSTANTS = (type(None), bool, int, float, str, torch.dtype)
 CODE = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type)
@@ -32,6 +34,7 @@ _PURE = {
 }
 _WRITES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR", "STORE_SLICE", "DELETE_ATTR", "DELETE_SUBSCR", "IMPORT_NAME")
 _OWN_BACKWARD = "it has a backward pass of its own"
+_BOUNDARIES: set[types.CodeType] = set()
 
 
 class Refusal(BaseException):
@@ -40,6 +43,19 @@ class Refusal(BaseException):
 
 class Fault(BaseException):
     """Carries an error of nonlin's own past the traced code, in which a `hasattr` could swallow it."""
+
+
+def runs_the_module(function: F) -> F:
+    """Marks a function that only runs the module's code, or raises what Python would."""
+    _BOUNDARIES.add(function.__code__)
+    return function
+
+
+def is_the_modules(error: Exception) -> bool:
+    """Whether an error is the module's and not nonlin's, by the last function of this package that it came through."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    last = next(frame for frame in reversed(frames) if frame.f_globals.get("__package__") == __package__)
+    return last.f_code in _BOUNDARIES or isinstance(error, ReferenceError)  # a dead proxy raises wherever it is seen
 
 
 @functools.lru_cache(maxsize=1024)
@@ -124,6 +140,7 @@ class Watch:
             elif namespace is not None and isinstance(value, CONSTANTS):
                 self.globals[id(namespace), name] = namespace, name, value
 
+    @runs_the_module
     def run(self, function: Callable[..., T], *args: Any) -> T:
         self._inside = None
         sys.setprofile(self)
@@ -132,6 +149,7 @@ class Watch:
         finally:
             sys.setprofile(None)
 
+    @runs_the_module
     def nested(self, function: Callable[..., T], *args: Any) -> T:
         """Watch a call that the tracer makes from within `run`."""
         inside, self._inside = self._inside, None

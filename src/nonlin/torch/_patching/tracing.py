@@ -5,7 +5,6 @@ from __future__ import annotations
 import dis
 import operator
 import sys
-import traceback
 import types
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
@@ -16,7 +15,7 @@ from torch import Tensor, nn
 
 from nonlin.torch._patching import operations
 from nonlin.torch._patching.guards import ABSENT, Path, follow, is_constant, original_class
-from nonlin.torch._patching.purity import Fault, Refusal, Watch, refuse
+from nonlin.torch._patching.purity import Fault, Refusal, Watch, is_the_modules, refuse, runs_the_module
 
 _MOST_STEPS = 200
 _MOST_ROUTES = 16
@@ -189,6 +188,7 @@ for _name in ("hash", "len", "index", "int", "float", "repr", "format", "array")
     setattr(Symbol, f"__{_name}__", _refusing("it makes a Python value of a tensor or a shape"))
 
 
+@runs_the_module
 def _absent(name: str) -> NoReturn:
     raise AttributeError(name)
 
@@ -229,14 +229,6 @@ class StandIn:
     __bool__ = __eq__ = __iter__ = __getitem__ = _refusing("it looks into a container or an object")
 
 
-def _is_the_modules(error: Exception) -> bool:
-    """Whether the tracer's last step before the error was to run the module's code, or to raise it as Python would."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    last = next(frame for frame in reversed(frames) if frame.f_globals.get("__package__") == __package__)
-    is_dead_proxy = isinstance(error, ReferenceError)  # which raises wherever it is looked at
-    return is_dead_proxy or last.f_code in [each.__code__ for each in (Watch.run, Watch.nested, follow, _absent)]
-
-
 class Trace:
     """Every route through one method of a module. The children in `inlinable` are traced too, others only called."""
 
@@ -256,7 +248,7 @@ class Trace:
             except Fault as fault:
                 raise fault.__cause__ or fault from None
             except Exception as error:
-                if not _is_the_modules(error):
+                if not is_the_modules(error):
                     raise
                 raise Refusal(f"it cannot be traced on one tensor ({type(error).__name__})") from None
             route.record("return", _identity, result)
