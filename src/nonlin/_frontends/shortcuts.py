@@ -30,6 +30,11 @@ class Lines:
     def add(self, *lines: str) -> None:
         self._lines += [f"    {line}" for line in lines]
 
+    def take(self, parameters: Iterable[str], unpacking: str) -> None:
+        """Take these instead, and start with a line that gets the former ones out of them."""
+        self.parameters = [*parameters]
+        self._lines.insert(0, f"    {unpacking}")
+
     def returning(self, value: str) -> Function:
         self.add(f"return {value}")
         made: Function = _factory(len(self._objects), (f"def shortcut({listed(self.parameters)}):", *self._lines))(

@@ -377,19 +377,14 @@ def function() -> Callable[[str, Methods], Apply]:
     return make
 
 
-class Setters(NamedTuple):
-    saved: Callable[[Any, tuple[Tensor, ...]], None]
-    materializing: Callable[[Any, bool], None]
-
-
-@_probed(Setters(lambda ctx, tensors: ctx.save_for_backward(*tensors), FunctionCtx.set_materialize_grads))
-def setters() -> Setters:
-    """What those two methods of a Function's ctx assign to."""
+@_probed("ctx.save_for_backward({}); ctx.set_materialize_grads(False)")
+def save_statement() -> str:
+    """For generated code: what those two methods assign."""
     written: Any = SimpleNamespace()
     FunctionCtx.save_for_backward(written, x := _sample())
     FunctionCtx.set_materialize_grads(written, False)
     _expect(vars(written) == {"to_save": (x,), "materialize_grads": False})
-    return Setters(*(getattr(BackwardCFunction, name).__set__ for name in ("to_save", "materialize_grads")))
+    return "ctx.to_save, ctx.materialize_grads = ({}), False"
 
 
 class Levels(NamedTuple):

@@ -44,14 +44,15 @@ class Kept(NamedTuple):
 class Record:
     """How autograd records the calls at one site, whatever their layouts. For `leaky_relu(x, 0.2)` it writes:
 
-        def compute(ctx, x, slope, address):
+        def compute(ctx, call):
+            _, x, slope, address = call
             <the forward op's launch, which gives y, mask and anchor>
             ctx.record, ctx.others = record, (<x's layout>, slope)
             ctx.save_for_backward(mask, anchor)
             return y, anchor
 
         def run(x, slope, address):
-            return Function.apply(x, (compute, (x, slope, address)))[0]
+            return Function.apply(x, (compute, x, slope, address))[0]
 
     The backward op is called as any other is, with the others, then the saved tensors, then the gradients.
     """
@@ -88,18 +89,17 @@ class Record:
         for k in self._unread:
             row[k] = lines.name(operand_of(site.op, k, args[k]))
         others, saved = (listed(row[k] for k in each) for each in self._apart)
-        save, materialize = map(lines.name, private.setters)
         lines.add(f"ctx.record, ctx.others = {lines.name(self)}, ({others})")
-        lines.add(f"{save}(ctx, ({saved}))", f"{materialize}(ctx, False)")
+        lines.add(private.save_statement.format(saved))
         lines.add(*[f"ctx.mark_dirty({results[0]})"] * len(site.out))
         lines.add(*[f"ctx.save_for_forward({saved})"] * self._kept.for_tangents)
         passed = [*lines.parameters, *["copy"] * copies]
-        lines.parameters = ["ctx", *passed]
+        lines.take(["ctx", "call"], f"_, {listed(passed)}= call")
         compute = lines.returning(listed(results[::2]) if anchored else listed(results) if site.several else results[0])
 
         connected = listed([*(site.names[site.inputs[k]] for k in self._connected), *anchors])
         apply = run.name(apply or _function(event_name(site.op)))
-        run.add(f"y = {apply}({connected}({run.name(compute)}, ({listed(passed)})))")
+        run.add(f"y = {apply}({connected}({run.name(compute)}, {listed(passed)}))")
         if self._save == "input":
             run.add(f"if observer := {run.name(OBSERVER.get)}():")
             run.add(f"    observer({run.name(self)}.again, ({listed(inputs(run))}), y)")
@@ -160,8 +160,8 @@ def record_of(op: Op, frontend: Frontend, site: Site, kept: Kept) -> Record:
 
 
 def _forward(ctx: Any, *tensors_and_call: Any) -> Any:
-    compute, values = tensors_and_call[-1]
-    return compute(ctx, *values)
+    call = tensors_and_call[-1]
+    return call[0](ctx, call)
 
 
 def _backward(ctx: Any, g: Tensor | None, *more: Tensor | None) -> Gradients:
