@@ -3,6 +3,7 @@
 import ast
 import os
 import re
+import sys
 
 import pytest
 import torch
@@ -92,6 +93,7 @@ def test_probes_are_blind_to_the_modes_of_the_first_call():
     python(code, env={"NONLIN_TORCH_FALLBACKS": None})
 
 
+@pytest.mark.skipif((3, 12) <= sys.version_info < (3, 12, 3), reason="these start no thread then, so all fall back")
 def test_probes_run_after_the_main_thread_has_ended():
     code = """
         import threading, torch
