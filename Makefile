@@ -53,6 +53,7 @@ test-versions: $(READY) .venv-torch-2.8/.ready .venv-torch-2.11/.ready .venv-tor
 	$(call parallel,.venv) $(TORCH_TESTS)
 	$(call parallel,.venv-torch-newest) $(TORCH_TESTS)
 	NONLIN_TORCH_FALLBACKS=all $(call parallel,.venv-torch-newest) $(TORCH_TESTS)
+	$(call parallel,.venv-torch-newest) -m long tests/pytorch/test_private.py
 
 test-version-ends: .venv-torch-2.8/.ready .venv-torch-newest/.ready
 	$(call parallel,.venv-torch-2.8) $(TORCH_SLICE) $(JAX_TESTS)

@@ -423,7 +423,7 @@ def _has_no_storage(tensor: Tensor) -> bool:
     try:
         return type(tensor) is Tensor and tensor.untyped_storage() is None
     except RuntimeError:
-        return True
+        return torch.func.debug_unwrap(tensor, recurse=False) is tensor  # torch.func's wrappers have none either
 
 
 @_probed(Batches(_has_no_storage))
