@@ -95,9 +95,9 @@ class Frontend(ABC):
 
     def prepare(self, site: Site) -> Function:
         """The calls at a site, as a function of their values. The first and all later ones go straight to it."""
-        return partial(self.unprepared, site)
+        return partial(self._unprepared, site)
 
-    def unprepared(self, site: Site, *values: Any) -> Any:
+    def _unprepared(self, site: Site, *values: Any) -> Any:
         args = self.arguments(site, values)
         if site.is_activation:
             return self.activate(site.op, args, site.save, bool(site.out))

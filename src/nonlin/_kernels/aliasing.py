@@ -56,7 +56,7 @@ class Aliasing:
     __slots__ = ("_op", "_operands", "_pairs")
 
     def __init__(self, op: Op, operands: Sequence[Operand]) -> None:
-        self._op, self._operands = op, operands if len(operands) > len(op.inputs) else ()
+        self._op, self._operands = op, operands if len(operands) > len(op.inputs) else ()  # only outs need them
         arrays = [k for k, operand in enumerate(operands) if operand.size and operand.dtype.kind != "number"]
         outs = [k for k in arrays if k >= len(op.inputs)]
         for k in outs:

@@ -33,7 +33,7 @@ _FORCED = os.environ.get("NONLIN_TORCH_FALLBACKS", "").split(",")
 FALLBACKS: dict[str, str] = {}  # those in use so far, each with the reason
 
 
-def _on_a_new_thread(function: Callable[[], T]) -> T:
+def on_a_new_thread(function: Callable[[], T]) -> T:
     """It has none of the caller's modes, hooks and tracers. A pool would refuse once the main thread has ended."""
     outcome: Future[T] = Future()
 
@@ -52,7 +52,7 @@ def _chosen(fallback: Any, probe: Callable[..., T], *args: Any) -> T:
     try:
         if "all" in _FORCED or probe.__name__ in _FORCED:
             raise LookupError("NONLIN_TORCH_FALLBACKS names it")
-        return _on_a_new_thread(partial(probe, *args))
+        return on_a_new_thread(partial(probe, *args))
     except Exception as error:
         FALLBACKS[probe.__name__] = f"{type(error).__name__}: {error}"
         return cast(T, fallback)
@@ -154,7 +154,7 @@ def is_intercepted() -> bool:
 
 
 class Variable(NamedTuple):
-    """`space[key]`, which generated code reads in a third of the time of a call."""
+    """`space[key]`, which generated code reads without a call."""
 
     space: Any
     key: Any

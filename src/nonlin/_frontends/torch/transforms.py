@@ -40,9 +40,9 @@ def _record(op: Op, frontend: Frontend, kinds: tuple[type, ...], wrt: tuple[int,
 
 
 def _signature(args: Sequence[Any]) -> tuple[tuple[type, ...], tuple[int, ...]]:
-    return tuple(map(type, args)), tuple(
-        k for k, arg in enumerate(args) if isinstance(arg, Tensor) and arg.requires_grad
-    )
+    """Not `needing_grad`, since `setup_context` runs with grad mode off."""
+    wrt = tuple(k for k, arg in enumerate(args) if isinstance(arg, Tensor) and arg.requires_grad)
+    return tuple(map(type, args)), wrt
 
 
 @derived

@@ -24,6 +24,7 @@ from torch import Tensor, nn
 
 from nonlin import _activations as catalog
 from nonlin._frontends.torch import devices
+from nonlin._frontends.torch.context import PLAIN_TYPES
 from nonlin.torch._patching.algebra import Coefficient
 from nonlin.torch._patching.forms import Kernel
 from nonlin.torch._patching.region import Region
@@ -31,14 +32,13 @@ from nonlin.torch._patching.tracing import Route, Step
 
 Program = Callable[[nn.Module, Tensor], Any]
 
-_PLAIN = frozenset((Tensor, nn.Parameter))
 _FLOATS = frozenset((torch.float32, torch.bfloat16, torch.float16, torch.float64))
 
 
 def has_kernel(x: Any) -> bool:
     """On anything else nonlin would be a chain of PyTorch's ops, no better than the module's own."""
     return (
-        type(x) in _PLAIN
+        type(x) in PLAIN_TYPES
         and x.dtype in _FLOATS
         and devices.serving(x) is not None
         and x.layout is torch.strided

@@ -11,7 +11,6 @@ import sys
 import traceback
 import types
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from typing import Any, NoReturn, TypeVar
 
@@ -19,6 +18,7 @@ import numpy as np
 import torch
 from torch import overrides
 
+from nonlin._frontends.torch.private import on_a_new_thread
 from nonlin.torch._patching.operations import FUNCTIONS
 
 T = TypeVar("T")
@@ -168,8 +168,7 @@ def isolated(function: Callable[[], T]) -> T:
     collecting = gc.isenabled()
     gc.disable()
     try:
-        with ThreadPoolExecutor(1) as pool:
-            return pool.submit(function).result()
+        return on_a_new_thread(function)
     finally:
         if collecting:
             gc.enable()
