@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from nonlin._ir import primitives
 from nonlin._ir.expr import TRUE, Expr, FormulaError, real, variable
 from nonlin._ir.mistakes import advice
-from nonlin._ir.tracing import MAX_OPERATIONS, Requirement, too_large, tracing
+from nonlin._ir.tracing import MAX_OPERATIONS, Requirement, Trace, too_large, tracing
 from nonlin._ir.walk import evaluated_arguments, inputs_of, substitute, topological
 from nonlin._kernels.op import Op
 
@@ -169,14 +169,14 @@ class Formula:
         """Run the formula on expressions and selectors."""
         keywords = dict(zip(self.names[self.positional :], values[self.positional :], strict=True))
         try:
-            with tracing() as requirements:
+            with tracing(trace := Trace()):
                 result = _as_result(self.function(*values[: self.positional], **keywords))
         except (TypeError, ValueError, AttributeError, RecursionError) as error:
             if (explanation := _explained(error)) is None:
                 raise
             prefix = "" if f"{self.name}: " in explanation else f"{self.name}: "
             raise FormulaError(prefix + explanation).with_traceback(error.__traceback__) from None
-        return result, requirements
+        return result, trace.requirements
 
     def _trace(self, selectors: Sequence[Any], suffix: str = "") -> Variant:
         pairs = zip(self.names, selectors, strict=True)

@@ -8,7 +8,7 @@ import operator
 from collections.abc import Callable
 from contextvars import ContextVar
 from fractions import Fraction
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 from weakref import WeakValueDictionary
 
 from nonlin._ir.mistakes import FormulaError as FormulaError
@@ -23,8 +23,17 @@ CONDITIONS = COMPARISONS | {"and", "or", "not", "signbit", "truth", "flag"}
 _interned: WeakValueDictionary[tuple[Any, ...], Expr] = WeakValueDictionary()
 _intern_lock = ForkSafeLock()
 
-# Called for each node that is asked for while a formula is traced, so that a runaway loop can be stopped.
-METER: ContextVar[Callable[[], None] | None] = ContextVar("meter", default=None)
+BOOLEAN = "boolean"  # marks the comparison with 0 through which an argument serves as a condition
+
+
+class Tracer(Protocol):
+    """What expressions need of the formula that is being traced."""
+
+    def step(self) -> None:
+        """Called for each node that is asked for."""
+
+
+TRACE: ContextVar[Tracer | None] = ContextVar("trace", default=None)
 
 
 class Expr(Symbolic):
@@ -133,8 +142,8 @@ Real: TypeAlias = Expr | float | Fraction
 
 def node(op: str, args: tuple[Expr, ...] = (), attr: Any = None) -> Expr:
     """The interned node, as given. Floats are keyed by their bits, since 0.0 == -0.0 and NaN != NaN."""
-    if (meter := METER.get()) is not None:
-        meter()
+    if (trace := TRACE.get()) is not None:
+        trace.step()
     key = (op, attr.hex() if isinstance(attr, float) else attr, *map(id, args))
     with _intern_lock:
         found = _interned.get(key)
@@ -200,7 +209,7 @@ def real(value: Any) -> Expr:
             "write the formula under @nonlin.activation, and pass the node to that"
         )
     kind = type(value).__name__
-    if METER.get() is None:
+    if TRACE.get() is None:
         raise FormulaError(
             f"nonlin.math takes a formula's arguments, graph nodes and numbers, got {kind}: "
             "write the formula under @nonlin.activation, and call that on the array"
@@ -219,10 +228,13 @@ def _is_boolean(value: Any) -> bool:
 
 
 def condition(value: Any) -> Expr:
+    """`value` as a condition. An argument may be one, and then it has to be a boolean array."""
     if _is_boolean(value):
         return TRUE if value else FALSE
     if isinstance(value, Expr) and value.is_condition:
         return value
+    if isinstance(value, Expr) and value.op == "var":
+        return node("ne", (value, ZERO), BOOLEAN)
     raise FormulaError("expected a condition such as x > 0; & and | bind tighter than >, so write (x > 0) & (x < 1)")
 
 

@@ -72,6 +72,11 @@ def fma(a: Real, b: Real, c: Real) -> Expr:
     return apply("fma", a, b, c)
 
 
+def rounded(x: Real, dtype: str) -> Expr:
+    """x, rounded to the float type of this name. Derivatives pass through it."""
+    return apply("stored", x, attr=dtype)
+
+
 def stop(value: Real) -> Expr:
     """`value`, with derivative 0"""
     return apply("stop", value)

@@ -2,11 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
-from itertools import count
 from typing import NamedTuple
 
-from nonlin._ir.expr import METER, Expr, FormulaError
+from nonlin._ir.expr import TRACE, Expr, FormulaError
 
 MAX_OPERATIONS = 1000
 _MAX_STEPS = 50 * MAX_OPERATIONS  # constants, repeats and declared slopes take steps but are no operations
@@ -19,9 +17,6 @@ class Requirement(NamedTuple):
     message: str
 
 
-_requirements: ContextVar[list[Requirement]] = ContextVar("requirements")
-
-
 def too_large() -> FormulaError:
     return FormulaError(
         f"a formula has at most {MAX_OPERATIONS:,} operations, those of the activations that it calls included: "
@@ -29,26 +24,36 @@ def too_large() -> FormulaError:
     )
 
 
-@contextmanager
-def tracing() -> Iterator[list[Requirement]]:
-    """Collect what a formula requires, and stop one that is far past the size limit without waiting for its end."""
-    collected: list[Requirement] = []
-    steps = count()
+class Trace:
+    """One run of a formula's function."""
 
-    def meter() -> None:
-        if next(steps) > _MAX_STEPS:
+    def __init__(self) -> None:
+        self.requirements: list[Requirement] = []
+        self.translated: set[Expr] = set()  # what calls of PyTorch and NumPy have returned
+        self._steps = 0
+
+    def step(self) -> None:
+        """Stop a formula that is far past the size limit without waiting for its end."""
+        self._steps += 1
+        if self._steps > _MAX_STEPS:
             raise too_large()
 
-    tokens = _requirements.set(collected), METER.set(meter)
+
+@contextmanager
+def tracing(trace: Trace) -> Iterator[None]:
+    token = TRACE.set(trace)
     try:
-        yield collected
+        yield
     finally:
-        _requirements.reset(tokens[0])
-        METER.reset(tokens[1])
+        TRACE.reset(token)
+
+
+def current(what: str) -> Trace:
+    """The innermost trace, which `what` needs."""
+    if not isinstance(trace := TRACE.get(), Trace):
+        raise FormulaError(f"{what} belongs inside a formula under @nonlin.activation")
+    return trace
 
 
 def require(condition: Expr, message: str) -> None:
-    collected = _requirements.get(None)
-    if collected is None:
-        raise FormulaError("m.require belongs inside a formula under @nonlin.activation")
-    collected.append(Requirement(condition, message))
+    current("m.require").requirements.append(Requirement(condition, message))

@@ -25,6 +25,12 @@ BY_NAME = {dtype.name: dtype for dtype in (*FLOATS, *INTEGERS, DType("bool", 1, 
 ACCEPTED = "float16, bfloat16, float32 or float64"
 
 
+def rounding_type(name: str | None, result: DType, compute: DType) -> DType:
+    """What a `stored` node with this attribute rounds to. A type that is wider than the compute type does nothing."""
+    dtype = result if name is None else BY_NAME[name]
+    return dtype if dtype.size <= compute.size else compute
+
+
 def compute_type(dtype: DType, *, high: bool) -> DType:
     """The type in which results of `dtype` are computed."""
     if dtype.kind in ("int", "uint"):

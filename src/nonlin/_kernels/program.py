@@ -22,7 +22,7 @@ class Program(NamedTuple):
     """Inputs are converted to the compute type on loading, and outputs from it on storing."""
 
     compute: DType
-    result: DType  # what a `stored` node rounds to
+    result: DType  # what a `stored` node rounds to, unless it names a type
     inputs: tuple[Expr, ...]  # one leaf for each of `Loops.reads`
     general: tuple[Expr, ...]  # one value for each of `Loops.writes`
     usual: tuple[Expr, ...]  # the same bits at less cost, wherever `rare` is false

@@ -53,7 +53,8 @@ class _Kernel:
         self.short_of_registers = (
             target.registers <= 16 and self.lanes * program.compute.size * 8 == target.register_bits
         )
-        self.rounds_to_bfloat16 = BFLOAT16 in (program.result, *(port.dtype for port in writes))
+        roundings = {expr.attr for expr in operations(program.general) if expr.op == "stored"}
+        self.rounds_to_bfloat16 = BFLOAT16.name in {program.result.name, *(w.dtype.name for w in writes), *roundings}
         streamed = {port.dtype for port in (*reads, *writes) if not port.uniform}
         self.only_bfloat16 = streamed == {BFLOAT16} and program.compute is FLOAT32
         slots = f.args[0]

@@ -76,7 +76,8 @@ class Vectors:
             case "select":
                 return f.select(*args)
             case "stored":
-                return self.widen(self.narrow(args[0], self.result), self.result)
+                dtype = dtypes.rounding_type(expr.attr, self.result, self.compute)
+                return self.widen(self.narrow(args[0], dtype), dtype)
         raise NotImplementedError(f"no CPU instruction for {op}")
 
     def in_step(self, values: Sequence[Value]) -> list[Value]:

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from itertools import count
 
 from nonlin._ir.expr import Expr
-from nonlin._kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, MASK, NUMBER, DType
+from nonlin._kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, MASK, NUMBER, DType, rounding_type
 from nonlin._kernels.layout import Shape
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
@@ -73,7 +73,8 @@ class Operations:
 
     def operation(self, expr: Expr, args: list[str]) -> str:
         if expr.op == "stored":
-            return self.widen(self.narrow(args[0], self.compute, self.result), self.result)
+            dtype = rounding_type(expr.attr, self.result, self.compute)
+            return self.widen(self.narrow(args[0], self.compute, dtype), dtype)
         return self.let(self._formula(expr, args))
 
     def _formula(self, expr: Expr, args: list[str]) -> str:

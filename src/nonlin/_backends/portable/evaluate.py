@@ -53,7 +53,8 @@ class _Steps:
             case "truth":
                 return library.cast(expr.attr, self._compute) != 0
             case "stored":
-                return library.cast(library.cast(args[0], self._result), self._compute)
+                dtype = dtypes.rounding_type(expr.attr, self._result, self._compute)
+                return library.cast(library.cast(args[0], dtype), self._compute)
             case "truncate":
                 return library.truncate(*args)
             case "power_of_two":
