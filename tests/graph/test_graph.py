@@ -10,7 +10,8 @@ import nonlin
 from nonlin import graph
 from nonlin import math as m
 from nonlin._backends.cpu import jit
-from nonlin.graph import _fusion, _rules
+from nonlin._kernels import fusion
+from nonlin.graph import _rules
 
 RNG = np.random.default_rng(0)
 X, ROW = RNG.normal(size=(4, 3)), RNG.uniform(0.5, 2, 3)
@@ -143,8 +144,8 @@ def test_the_plan_lasts_until_a_shape_changes_and_kernels_outlast_it(monkeypatch
 
 
 def test_a_graph_may_be_deeper_and_wider_than_a_kernel(monkeypatch):
-    monkeypatch.setattr(_fusion, "MAX_OPERATIONS", 50)
-    monkeypatch.setattr(_fusion, "_MAX_OPERANDS", 9)
+    monkeypatch.setattr(fusion, "MAX_OPERATIONS", 50)
+    monkeypatch.setattr(fusion, "_MAX_OPERANDS", 9)
     y, terms = x, [graph.constant(np.full(3, float(k))) for k in range(30)]
     for _ in range(1200):
         y = y + w

@@ -8,6 +8,7 @@ from nonlin._frontends.base import Frontend
 from nonlin._ir import primitives, tracing
 from nonlin._ir.expr import Expr, real
 from nonlin._ir.walk import evaluated_arguments, inputs_of, substitute, topological
+from nonlin._kernels.fusion import applied
 from nonlin._kernels.op import Op, derived
 
 Positions = tuple[int, ...]
@@ -23,10 +24,10 @@ def inlined(formula: Formula, variant: Variant, args: Sequence[Any]) -> Expr:
             given[each] = primitives.along_channels(given[each], given[op.inputs[0]])
     for draw, bounds in zip(op.inputs[len(given) :], variant.draws, strict=True):
         given[draw] = primitives.uniform(*substitute(bounds, given))
-    result, *conditions = substitute([op.outputs[0], *(each.condition for each in op.requirements)], given)
-    for condition, requirement in zip(conditions, op.requirements, strict=True):
-        tracing.require(condition, f"in {op.name}, {requirement.message}")
-    return result
+    results, requirements = applied(op, given)
+    for requirement in requirements:
+        tracing.require(*requirement)
+    return results[0]
 
 
 def _is_marked(expr: Expr) -> bool:

@@ -4,7 +4,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -15,16 +15,10 @@ from nonlin._frontends.numpy import FRONTEND as NUMPY_FRONTEND
 from nonlin._frontends.numpy_library import element_type, numpy_dtype
 from nonlin._kernels import dtypes
 from nonlin._kernels.dtypes import DType
+from nonlin._kernels.fusion import Spec
 
 Device: TypeAlias = str | None
 Shape: TypeAlias = tuple[int, ...]
-
-
-class Spec(NamedTuple):
-    """What a plan needs to know of a value."""
-
-    shape: Shape
-    dtype: DType
 
 
 def _torch() -> Any:

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from nonlin._kernels.fusion import FUSED, Pass, Spec, passes
 from nonlin.graph import _devices as devices
-from nonlin.graph._devices import Device, Spec
-from nonlin.graph._fusion import FUSED, Pass, passes
+from nonlin.graph._devices import Device
 from nonlin.graph._node import Constant, Node, Source, as_nodes, ordered
 
 
 class _Plan(NamedTuple):
     key: tuple[Any, ...]
-    passes: list[Pass]
+    passes: list[Pass[Node]]
     last_reads: list[list[Node]]  # for each pass, the values that can be freed after it
     listing: tuple[tuple[Node, ...], ...]
 
@@ -81,7 +81,7 @@ class Executor:
         for node in self._placed:
             specs[node] = node._infer([specs[each] for each in node.inputs])
         where = {node: devices.device_for(self.ctx if node.ctx is None else node.ctx, fed) for node in self._placed}
-        steps = passes(self.nodes, self._order, specs, where)
+        steps = passes(self.nodes, {node: node._step(specs, where[node]) for node in self._placed}, specs)
         last = {arg: index for index, step in enumerate(steps) for arg in step.args if isinstance(arg, Node)}
         last_reads: list[list[Node]] = [[] for _ in steps]
         for node in last.keys() - self.nodes:
@@ -89,7 +89,7 @@ class Executor:
         return _Plan(key, steps, last_reads, tuple(step.results for step in steps))
 
 
-def _perform(step: Pass, values: Mapping[Node, Any], stream_handle: Any, out: Sequence[Any]) -> Sequence[Any]:
+def _perform(step: Pass[Node], values: Mapping[Node, Any], stream_handle: Any, out: Sequence[Any]) -> Sequence[Any]:
     args = [
         devices.moved(values[arg], step.device) if isinstance(arg, Node)
         else devices.outline(arg, step.device) if isinstance(arg, Spec)

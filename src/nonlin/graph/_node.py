@@ -10,7 +10,8 @@ from typing import Any
 
 from nonlin._ir.deferred import Deferred
 from nonlin._ir.walk import post_order
-from nonlin.graph._devices import Shape, Spec, as_array, checked_ctx
+from nonlin._kernels.fusion import Spec, Step
+from nonlin.graph._devices import Device, Shape, as_array, checked_ctx
 
 _serials = itertools.count()
 
@@ -69,6 +70,10 @@ class Node(Deferred):
     def _reads(self, position: int) -> bool:
         """Whether an input's values matter, or only its shape and dtype."""
         return True
+
+    def _step(self, specs: Mapping[Node, Spec], device: Device) -> Step[Node]:
+        args = tuple(each if self._reads(k) else specs[each] for k, each in enumerate(self.inputs))
+        return Step(None, args, specs[self].dtype, device)
 
     @staticmethod
     def _lift(name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Node:

@@ -13,9 +13,10 @@ from nonlin._ir.primitives import surrogate
 from nonlin._ir.walk import variables
 from nonlin._kernels import dtypes
 from nonlin._kernels.dtypes import DType
+from nonlin._kernels.fusion import Spec, Step, read_inputs
 from nonlin._kernels.layout import NUMBER, dense, output_type, result_type, results_of
 from nonlin._kernels.op import Op, derived, parts, vjp
-from nonlin.graph._devices import Shape, Spec
+from nonlin.graph._devices import Device, Shape
 from nonlin.graph._node import Node, as_node, placeholder
 
 
@@ -90,7 +91,12 @@ class Operation(Node):
         return result_type(self._op, max(floats, key=lambda dtype: dtype.size, default=types[0]))
 
     def _reads(self, position: int) -> bool:
-        return self._positions[position] in self._op.used | checked_inputs(self._op)
+        return self._positions[position] in read_inputs(self._op)
+
+    def _step(self, specs: Mapping[Node, Spec], device: Device) -> Step[Node]:
+        inputs = iter(super()._step(specs, device).args)
+        args = tuple(next(inputs) if isinstance(arg, Node) else arg for arg in self._args)
+        return Step(self._op, args, self._result_type([specs[each] for each in self.inputs]), device)
 
     def _derived_gradient(self, g: Node) -> list[Node]:
         name, args = f"{self.op_name}_grad", (*self._args, g)
@@ -100,12 +106,6 @@ class Operation(Node):
             found.append(Operation(name, _gradient_op(self._op, position, factors), args, self._deciding, factors))
             found[-1].ctx = self.ctx
         return found
-
-
-@derived
-def checked_inputs(op: Op) -> frozenset[int]:
-    """Positions of the inputs that the op's requirements are about."""
-    return replace(op, outputs=tuple(each.condition for each in op.requirements)).used
 
 
 @derived
