@@ -1,6 +1,7 @@
 """Nodes, their gradients, and how an executor plans them."""
 
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -164,6 +165,19 @@ def test_a_graph_that_has_run_can_be_copied_and_joined_to_its_original():
     close(twin.run(), expected)
     other.value = -ROW
     close(run(executor.nodes[0] - twin.nodes[0]), 2 * ROW)
+
+
+def test_an_executor_that_release_0_1_0_pickled_still_runs():
+    """It has y = scaled_softplus(prelu(x, w), 2)·where(x > 0, 1, 3) + rrelu(|x|), and the gradients of x and w."""
+    executor = pickle.loads((Path(__file__).parent / "stored" / "0.1.0.pickle").read_bytes())
+    data, weight = np.linspace(-2, 2, 12).reshape(2, 3, 2), np.array([[0.1], [0.2], [0.3]])
+    slope, gain = np.where(data > 0, 1, weight), np.where(data > 0, 1, 3)
+    inner = nonlin.scaled_softplus.grad(gain * 1.0, slope * data, 2.0)
+    y, dx, dw = executor.run({"x": data})
+    close(y, nonlin.scaled_softplus(slope * data, 2.0) * gain + abs(data))
+    close(dx, inner * slope + np.sign(data))
+    close(dw, (inner * np.minimum(data, 0)).sum((0, 2)))
+    close(run(graph.gradients(2 * executor.nodes[0], executor._sources[:1]), x=data)[0], 2 * dx)
 
 
 def test_dtypes():

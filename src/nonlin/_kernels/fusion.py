@@ -7,7 +7,7 @@ reached the size limit. Stored values that do not depend on each other share a p
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -19,7 +19,7 @@ from nonlin._kernels.dtypes import DType
 from nonlin._kernels.layout import Shape, broadcast_shape
 from nonlin._kernels.op import Op, derived
 
-N = TypeVar("N", bound=Hashable)  # the caller's node, which is neither a number nor a Spec
+N = TypeVar("N")  # the caller's node, which is hashable, and neither a number nor a Spec
 
 FUSED = "graph"  # the name of every fused op, which may serve many nodes
 _MAX_OPERANDS = 64  # of one pass; each is a stream through the cache

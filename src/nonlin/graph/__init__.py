@@ -5,8 +5,7 @@ Arithmetic, `nonlin.math` and any activation give a node when they are applied t
 
 from nonlin.graph._executor import Executor
 from nonlin.graph._gradients import gradients
-from nonlin.graph._node import Node, Variable, constant, placeholder, variable
-from nonlin.graph._operation import ones_like, zeros_like
+from nonlin.graph._node import Node, Variable, constant, ones_like, placeholder, variable, zeros_like
 from nonlin.graph._rules import lookup_gradient, register_gradient
 
 __all__ = [

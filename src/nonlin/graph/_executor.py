@@ -3,19 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from nonlin._kernels.fusion import FUSED, Pass, Spec, passes
 from nonlin.graph import _devices as devices
-from nonlin.graph._devices import Device
 from nonlin.graph._node import Constant, Node, Source, as_nodes, ordered
-
-
-class _Plan(NamedTuple):
-    key: tuple[Any, ...]
-    passes: list[Pass[Node]]
-    last_reads: list[list[Node]]  # for each pass, the values that can be freed after it
-    listing: tuple[tuple[Node, ...], ...]
+from nonlin.graph._plan import Plan, planned
 
 
 class Executor:
@@ -24,10 +16,10 @@ class Executor:
     def __init__(self, nodes: Sequence[Node] | Node, ctx: Any = None) -> None:
         self._single = isinstance(nodes, Node)
         self.nodes, self.ctx = as_nodes("Executor", nodes), devices.checked_ctx(ctx)
-        self._order = ordered(self.nodes)
-        self._sources = [node for node in self._order if isinstance(node, Source)]
-        self._placed = [node for node in self._order if not isinstance(node, Source)]
-        self._plan: _Plan | None = None
+        order = ordered(self.nodes)
+        self._sources = [node for node in order if isinstance(node, Source)]
+        self._placed = [node for node in order if not isinstance(node, Source)]
+        self._plan: Plan | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_plan": None}
@@ -42,25 +34,13 @@ class Executor:
 
         `feed_dict` maps each placeholder, or its name, to a value. It may also override a variable.
         """
+        values = self._fed(feed_dict or {})
+        plan = self._plan = planned(self._plan, self.nodes, self._placed, self.ctx, values)
         results, seen = [], set[Node](self._sources)
-        for node, value in zip(self.nodes, self._run(feed_dict or {}, stream_handle), strict=True):
+        for node, value in zip(self.nodes, plan.run(values, stream_handle), strict=True):
             results.append(value != 0 if node._is_condition else devices.copied(value) if node in seen else value)
             seen.add(node)
         return results[0] if self._single else results
-
-    def _run(self, feed: Mapping[Any, Any], stream_handle: Any, out: Sequence[Any] = ()) -> list[Any]:
-        values = self._fed(feed)
-        fed = devices.device_of([*values.values(), *out])
-        key = (fed, self.ctx, *[node.ctx for node in self._placed], *[(v.shape, v.dtype) for v in values.values()])
-        plan = self._plan
-        if plan is None or plan.key != key:
-            plan = self._plan = self._planned(key, values, fed)
-        for step, finished in zip(plan.passes, plan.last_reads, strict=True):
-            with devices.running_on(step.device, stream_handle):
-                values.update(zip(step.results, _perform(step, values, stream_handle, out), strict=True))
-            for node in finished:
-                del values[node]
-        return [values[node] for node in self.nodes]
 
     def _fed(self, feed: Mapping[Any, Any]) -> dict[Node, Any]:
         for key in feed:
@@ -75,34 +55,3 @@ class Executor:
             else:
                 raise ValueError(f"{node.name}: feed_dict has no value for this placeholder")
         return values
-
-    def _planned(self, key: tuple[Any, ...], values: Mapping[Node, Any], fed: Device) -> _Plan:
-        specs = {node: devices.spec_of(value, f"{node.name}: the value") for node, value in values.items()}
-        for node in self._placed:
-            specs[node] = node._infer([specs[each] for each in node.inputs])
-        where = {node: devices.device_for(self.ctx if node.ctx is None else node.ctx, fed) for node in self._placed}
-        steps = passes(self.nodes, {node: node._step(specs, where[node]) for node in self._placed}, specs)
-        last = {arg: index for index, step in enumerate(steps) for arg in step.args if isinstance(arg, Node)}
-        last_reads: list[list[Node]] = [[] for _ in steps]
-        for node in last.keys() - self.nodes:
-            last_reads[last[node]].append(node)
-        return _Plan(key, steps, last_reads, tuple(step.results for step in steps))
-
-
-def _perform(step: Pass[Node], values: Mapping[Node, Any], stream_handle: Any, out: Sequence[Any]) -> Sequence[Any]:
-    args = [
-        devices.moved(values[arg], step.device) if isinstance(arg, Node)
-        else devices.outline(arg, step.device) if isinstance(arg, Spec)
-        else arg
-        for arg in step.args
-    ]  # fmt: skip
-    if step.op is not None:
-        args = [devices.widened(arg, step.loop.dtype) for arg in args]
-        try:
-            return devices.frontend_for(step.device).apply(step.op, args, out)
-        except ValueError as error:
-            names = ", ".join(node.name for node in step.results)
-            raise ValueError(f"{names}: {str(error).removeprefix(f'{FUSED}: ')}") from None
-    result = devices.empty(step.loop, step.device)
-    step.results[0].compute(args, result, stream_handle)
-    return [result]

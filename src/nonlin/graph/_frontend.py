@@ -10,8 +10,7 @@ from nonlin._frontends import requirements
 from nonlin._frontends.base import Frontend
 from nonlin._kernels.op import Op, derived
 from nonlin.graph._devices import Shape, as_array, is_tensor
-from nonlin.graph._node import Node, constant
-from nonlin.graph._operation import Operation, zeros_like
+from nonlin.graph._node import Node, Operation, constant, zeros_like
 
 
 class _Reshape(Node):

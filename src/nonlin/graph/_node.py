@@ -1,4 +1,4 @@
-"""The node, and the three kinds that have no inputs."""
+"""The node and its built-in kinds. They share a module because a node's operators and gradients make operations."""
 
 from __future__ import annotations
 
@@ -6,13 +6,26 @@ import itertools
 import numbers
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, TypeAlias
 
+from nonlin._ir import expr
 from nonlin._ir.deferred import Deferred
-from nonlin._ir.walk import post_order
-from nonlin._kernels.fusion import Spec, Step
+from nonlin._ir.expr import ZERO, Expr, FormulaError, real
+from nonlin._ir.walk import post_order, variables
+from nonlin._kernels import dtypes
+from nonlin._kernels.dtypes import DType
+from nonlin._kernels.fusion import Spec, Step, read_inputs
+from nonlin._kernels.layout import NUMBER, dense, output_type, result_type, results_of
+from nonlin._kernels.op import Op, parts
 from nonlin.graph._devices import Device, Shape, as_array, checked_ctx
+from nonlin.graph._ops import ONES, SUM, ZEROS, gradient_op, plain_op
+from nonlin.graph._plan import Plan, planned
 
+Rule: TypeAlias = Callable[["Node", "Node"], "Sequence[Node | None] | Node"]
+
+RULES: dict[str, Rule] = {}  # those that users have registered, by op name
 _serials = itertools.count()
 
 
@@ -51,9 +64,10 @@ class Node(Deferred):
 
     def gradient(self, output_grad: Any) -> list[Node]:
         """A new node for each input: its gradient, given that of this node."""
-        from nonlin.graph._gradients import input_gradients
-
-        return input_gradients(self, as_node(output_grad))
+        rule = RULES.get(self.op_name, derived_rule)
+        if rule is derived_rule:
+            return list(derived_rule(self, as_node(output_grad)))
+        return fitted(self, rule(self, as_node(output_grad)))
 
     def infer_shape(self, input_shapes: Sequence[Sequence[int]]) -> Shape:
         """This node's shape, given that of each input."""
@@ -77,8 +91,6 @@ class Node(Deferred):
 
     @staticmethod
     def _lift(name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Node:
-        from nonlin.graph._operation import lift
-
         return lift(name, function, args, kwargs)
 
     def __repr__(self) -> str:
@@ -198,3 +210,150 @@ def as_nodes(function: str, nodes: Any) -> list[Node]:
         if not isinstance(node, Node):
             raise TypeError(f"{function}: takes graph nodes, got {type(node).__name__}")
     return listed
+
+
+class Operation(Node):
+    """`args` has a node or a Python number for each input of `op`, which has one output.
+
+    The first `deciding` of them decide the dtype. The output is proportional to each of those at `factors`.
+    """
+
+    _plan: Plan | None = None  # of `compute`
+
+    def __init__(
+        self, op_name: str, op: Op, args: Sequence[Node | float], deciding: int = 1, factors: tuple[int, ...] = ()
+    ) -> None:
+        super().__init__([arg for arg in args if isinstance(arg, Node)], op_name=op_name)
+        self._op, self._args, self._deciding, self._factors = op, tuple(args), deciding, factors
+        self._positions = [position for position, arg in enumerate(args) if isinstance(arg, Node)]
+        self._is_zero = all(part is ZERO for part in parts(op.outputs[0]))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without kernels."""
+        state = {key: value for key, value in vars(self).items() if key not in ("_alone", "_plan")}
+        return state | {"_op": replace(self._op)}
+
+    def compute(self, input_vals: Sequence[Any], output_val: Any, stream_handle: Any = None) -> None:
+        self._check_count("input_vals", input_vals)
+        twin, out = self._alone, (output_val,)
+        given = zip(twin.inputs, input_vals, strict=True)
+        values = {each: as_array(value, f"{each.name}: the value") for each, value in given}
+        twin.ctx = self.ctx
+        plan = self._plan = planned(self._plan, [twin], [twin], None, values, out)
+        plan.run(values, stream_handle, out)
+
+    @cached_property
+    def _alone(self) -> Node:
+        """The same op on placeholders, one for each input even where two are the same node."""
+        args = [placeholder(arg.name) if isinstance(arg, Node) else arg for arg in self._args]
+        twin = Operation(self.op_name, self._op, args, self._deciding)
+        twin.name = self.name
+        for fresh, original in zip(twin.inputs, self.inputs, strict=True):
+            fresh._is_condition = original._is_condition
+        return twin
+
+    def infer_shape(self, input_shapes: Sequence[Sequence[int]]) -> Shape:
+        self._check_count("input_shapes", input_shapes)
+        operands = [NUMBER] * len(self._args)
+        for position, shape in zip(self._positions, input_shapes, strict=True):
+            operands[position] = dense(dtypes.FLOAT32, tuple(shape), range(len(shape)))
+        try:
+            return results_of(self._op, operands)[0].shape
+        except ValueError as error:
+            given = (f"{each.name} of shape {tuple(s)}" for each, s in zip(self.inputs, input_shapes, strict=True))
+            raise ValueError(f"{self.name} cannot take {' and '.join(given)} ({error})") from None
+
+    def _check_count(self, label: str, values: Sequence[Any]) -> None:
+        if len(values) != len(self.inputs):
+            raise ValueError(f"{self.name}: {label} must have one for each of {self.inputs}, got {len(values)}")
+
+    def _infer(self, specs: Sequence[Spec]) -> Spec:
+        result, like = self._result_type(specs), self._op.like[0]
+        if like is not None:
+            model = specs[self._positions.index(like)].dtype if like in self._positions else dtypes.NUMBER
+            result = output_type(self._op, result, model)
+        return Spec(self.infer_shape([spec.shape for spec in specs]), result)
+
+    def _result_type(self, specs: Sequence[Spec]) -> DType:
+        """The widest float among the deciding inputs. Conditions yield to other arrays, and scalars to both."""
+        ranks = [
+            2 if not spec.shape else int(each._is_condition) for each, spec in zip(self.inputs, specs, strict=True)
+        ]
+        first = min(ranks[: self._deciding])
+        types = [spec.dtype for spec, rank in zip(specs[: self._deciding], ranks, strict=False) if rank == first]
+        floats = {dtype for dtype in types if dtype.kind == "float"}
+        if floats == {dtypes.FLOAT16, dtypes.BFLOAT16}:
+            return dtypes.FLOAT32
+        return result_type(self._op, max(floats, key=lambda dtype: dtype.size, default=types[0]))
+
+    def _reads(self, position: int) -> bool:
+        return self._positions[position] in read_inputs(self._op)
+
+    def _step(self, specs: Mapping[Node, Spec], device: Device) -> Step[Node]:
+        inputs = iter(super()._step(specs, device).args)
+        args = tuple(next(inputs) if isinstance(arg, Node) else arg for arg in self._args)
+        return Step(self._op, args, self._result_type([specs[each] for each in self.inputs]), device)
+
+    def _derived_gradient(self, g: Node) -> list[Node]:
+        name, args = f"{self.op_name}_grad", (*self._args, g)
+        found: list[Node] = []
+        for position in self._positions:
+            factors = (*(each for each in self._factors if each != position), len(self._args))
+            found.append(Operation(name, gradient_op(self._op, position, factors), args, self._deciding, factors))
+            found[-1].ctx = self.ctx
+        return found
+
+
+def lift(name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Node:
+    """Trace a function of expressions. Numbers are constants of the trace, as they are in a formula."""
+    inputs: dict[Expr, Node] = {}
+
+    def traced(key: int | str, value: Any) -> Any:
+        is_array = isinstance(value, list | tuple) or (hasattr(value, "shape") and not isinstance(value, numbers.Real))
+        if not is_array and not isinstance(value, Node):
+            if isinstance(value, Expr) and variables([value]):
+                raise FormulaError("a formula cannot capture a graph node: make it an argument and pass it in the call")
+            if not isinstance(value, numbers.Real | Expr | None):
+                raise TypeError(f"{name}: takes graph nodes, arrays and numbers, got {type(value).__name__}")
+            return value
+        leaf = expr.variable(f"input {len(inputs) + 1}")
+        inputs[leaf] = as_node(value)
+        return leaf != 0 if name == "where" and key in (0, "condition") else leaf
+
+    result = function(*map(traced, range(len(args)), args), **{key: traced(key, kwargs[key]) for key in kwargs})
+    operation = Operation(name, plain_op(name, list(inputs), real(result)), list(inputs.values()), len(inputs))
+    operation._is_condition = result.is_condition
+    return operation
+
+
+def ones_like(model: Node) -> Node:
+    """Ones in the shape and dtype of a node, which is not computed for it."""
+    return Operation(ONES.name, ONES, [as_node(model)])
+
+
+def zeros_like(model: Node) -> Node:
+    """Zeros in the shape and dtype of a node, which is not computed for it."""
+    return Operation(ZEROS.name, ZEROS, [as_node(model)])
+
+
+def sum_like(value: Node, model: Node) -> Node:
+    """`value`, summed over the axes along which `model` is broadcast against it."""
+    return Operation(SUM.name, SUM, [value, model], deciding=2)
+
+
+def fitted(node: Node, found: Any) -> list[Node]:
+    """What a user's rule returned, as a node in the shape of each input."""
+    listed = list(found) if isinstance(found, list | tuple) else [found]
+    if len(listed) != len(node.inputs):
+        raise ValueError(f"{node.name}: its gradient must be a node for each of {node.inputs}, got {len(listed)}")
+    return [
+        zeros_like(model) if each is None or as_node(each)._is_zero else sum_like(as_node(each), model)
+        for each, model in zip(listed, node.inputs, strict=True)
+    ]
+
+
+def derived_rule(node: Node, output_grad: Node) -> Sequence[Node]:
+    """The gradients that follow from the op's formula."""
+    if not isinstance(node, Operation):
+        raise NotImplementedError(f"{node.name}: define its gradient method, or register a rule for {node.op_name!r}")
+    return node._derived_gradient(output_grad)

@@ -1,38 +1,25 @@
 """Gradient rules by op name."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from nonlin import math
 from nonlin._catalog import catalog
-from nonlin.graph._node import Node
-from nonlin.graph._operation import Operation
-
-Rule: TypeAlias = Callable[[Node, Node], Sequence[Node | None] | Node]
+from nonlin.graph._node import RULES, Rule, derived_rule
 
 _OPERATORS = "add sub mul div floordiv mod neg pos lt le gt ge eq ne and or not ones_like zeros_like sum_like"
+_FUNCTIONS = [name for name in math.__all__ if hasattr(getattr(math, name), "__wrapped__")]
+_BUILT_IN = frozenset([*_OPERATORS.split(), *_FUNCTIONS, *catalog()])
 
 
-def derived_rule(node: Node, output_grad: Node) -> Sequence[Node]:
-    """The gradients that follow from the op's formula."""
-    if not isinstance(node, Operation):
-        raise NotImplementedError(f"{node.name}: define its gradient method, or register a rule for {node.op_name!r}")
-    return node._derived_gradient(output_grad)
-
-
-def _built_in_names() -> list[str]:
-    functions = [name for name in math.__all__ if hasattr(getattr(math, name), "__wrapped__")]
-    return [*_OPERATORS.split(), *functions, *catalog()]
-
-
-RULES: dict[str, Rule] = dict.fromkeys(_built_in_names(), derived_rule)
+def _has_rule(op_name: str) -> bool:
+    return op_name in RULES or op_name in _BUILT_IN
 
 
 def lookup_gradient(op_name: str) -> Rule:
     """The rule of a built-in op, or a registered one. KeyError if there is none."""
-    if op_name not in RULES:
+    if not _has_rule(op_name):
         raise KeyError(f"lookup_gradient: no rule is registered for {op_name!r}")
-    return RULES[op_name]
+    return RULES.get(op_name, derived_rule)
 
 
 def register_gradient(op_name: str, rule: Rule | None = None, *, replace: bool = False) -> Any:
@@ -46,7 +33,7 @@ def register_gradient(op_name: str, rule: Rule | None = None, *, replace: bool =
     def register(rule: Rule) -> Rule:
         if not callable(rule):
             raise TypeError(f"register_gradient: a rule is a function of (node, output_grad), got {rule!r}")
-        if op_name in RULES and not replace:
+        if _has_rule(op_name) and not replace:
             raise ValueError(f"register_gradient: {op_name!r} already has a rule; pass replace=True to change it")
         RULES[op_name] = rule
         return rule
