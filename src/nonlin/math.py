@@ -14,6 +14,7 @@ from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any
 
+from nonlin._ir import elementary as _elementary
 from nonlin._ir import primitives as _p
 from nonlin._ir import tracing as _tracing
 from nonlin._ir.deferred import lifted as _lifted
@@ -30,23 +31,39 @@ __all__ = [
     "Expr",
     "Real",
     "abs",
+    "acos",
+    "acosh",
+    "asin",
+    "asinh",
     "atan",
+    "atan2",
+    "atanh",
+    "cbrt",
+    "ceil",
     "clip",
     "constant",
     "cos",
+    "cosh",
     "e",
     "erf",
     "erfc",
     "exp",
+    "exp2",
     "expm1",
     "expm1_minus_x",
     "floor",
     "fma",
+    "fmod",
     "from_output",
     "halves",
+    "hypot",
     "inf",
+    "lerp",
     "log",
     "log1p",
+    "log2",
+    "log10",
+    "logaddexp",
     "maximum",
     "minimum",
     "normal_cdf",
@@ -60,13 +77,16 @@ __all__ = [
     "sign",
     "sin",
     "sin_squared",
+    "sinh",
     "softplus",
     "sqrt",
     "sqrt_square_plus",
     "stop_gradient",
     "stored",
     "surrogate",
+    "tan",
     "tanh",
+    "trunc",
     "uniform",
     "when_narrow",
     "where",
@@ -140,6 +160,18 @@ def floor(x: Real) -> Expr:
 
 
 @_lifted
+def ceil(x: Real) -> Expr:
+    """The smallest whole number not below x."""
+    return _elementary.ceil(_real(x))
+
+
+@_lifted
+def trunc(x: Real) -> Expr:
+    """x without its fraction."""
+    return _elementary.trunc(_real(x))
+
+
+@_lifted
 def round(x: Real) -> Expr:
     """The nearest whole number; ties go to the even one."""
     return _apply("round", x)
@@ -161,6 +193,18 @@ def scale(k: Real, x: Real, *, plus: Real | None = None) -> Expr:
 
 
 @_lifted
+def lerp(start: Real, end: Real, weight: Real) -> Expr:
+    """start + weight·(end − start), exact at both ends."""
+    return _elementary.lerp(_real(start), _real(end), _real(weight))
+
+
+@_lifted
+def fmod(a: Real, b: Real) -> Expr:
+    """The remainder of a/b with a's sign, where ``a % b`` has b's. It serves the same quotients."""
+    return _elementary.fmod(_real(a), _real(b))
+
+
+@_lifted
 def pow(x: Real, exponent: Real) -> Expr:
     """x ** exponent."""
     return _real(x) ** exponent
@@ -176,6 +220,18 @@ def sqrt(x: Real) -> Expr:
 def rsqrt(x: Real) -> Expr:
     """1/√x."""
     return 1 / sqrt(x)
+
+
+@_lifted
+def cbrt(x: Real) -> Expr:
+    """The cube root, which has x's sign."""
+    return _elementary.cbrt(_real(x))
+
+
+@_lifted
+def hypot(a: Real, b: Real) -> Expr:
+    """√(a² + b²), without overflow or underflow in the squares. It has no slope at the origin: that is NaN."""
+    return _elementary.hypot(_real(a), _real(b))
 
 
 @_lifted
@@ -209,6 +265,12 @@ def exp(u: Real, *, times: Real = 1) -> Expr:
 
 
 @_lifted
+def exp2(x: Real) -> Expr:
+    """2ˣ, exact at whole numbers."""
+    return _apply("exp2", x)
+
+
+@_lifted
 def expm1(u: Real, *, times: Real = 1) -> Expr:
     """eᵘ − 1, accurate near 0."""
     return _p.expm1(times, u)
@@ -227,9 +289,27 @@ def log(x: Real) -> Expr:
 
 
 @_lifted
+def log2(x: Real) -> Expr:
+    """The logarithm to base 2, exact at its powers."""
+    return _apply("log2", x)
+
+
+@_lifted
+def log10(x: Real) -> Expr:
+    """The logarithm to base 10, exact at its powers."""
+    return _apply("log10", x)
+
+
+@_lifted
 def log1p(x: Real) -> Expr:
     """ln(1 + x), accurate near 0."""
     return _apply("log1p", x)
+
+
+@_lifted
+def logaddexp(a: Real, b: Real) -> Expr:
+    """ln(eᵃ + eᵇ), without overflow."""
+    return _elementary.logaddexp(_real(a), _real(b))
 
 
 @_lifted
@@ -251,6 +331,18 @@ def softplus(u: Real, *, times: Real = 1) -> Expr:
 
 
 @_lifted
+def sinh(x: Real) -> Expr:
+    """The hyperbolic sine."""
+    return _elementary.sinh(_real(x))
+
+
+@_lifted
+def cosh(x: Real) -> Expr:
+    """The hyperbolic cosine."""
+    return _elementary.cosh(_real(x))
+
+
+@_lifted
 def tanh(x: Real) -> Expr:
     """The hyperbolic tangent."""
     return _apply("tanh", x)
@@ -260,6 +352,24 @@ def tanh(x: Real) -> Expr:
 def x_minus_tanh(x: Real) -> Expr:
     """x − tanh(x), accurate near 0."""
     return _apply("tanhshrink", x)
+
+
+@_lifted
+def asinh(x: Real) -> Expr:
+    """The inverse hyperbolic sine."""
+    return _elementary.asinh(_real(x))
+
+
+@_lifted
+def acosh(x: Real) -> Expr:
+    """The inverse hyperbolic cosine, for x ≥ 1."""
+    return _elementary.acosh(_real(x))
+
+
+@_lifted
+def atanh(x: Real) -> Expr:
+    """The inverse hyperbolic tangent, for |x| ≤ 1."""
+    return _elementary.atanh(_real(x))
 
 
 @_lifted
@@ -299,9 +409,33 @@ def sin_squared(x: Real) -> Expr:
 
 
 @_lifted
+def tan(x: Real) -> Expr:
+    """The tangent, over the range of `sin`. NaN at ±inf."""
+    return _elementary.tan(_real(x))
+
+
+@_lifted
+def asin(x: Real) -> Expr:
+    """The inverse sine, for |x| ≤ 1."""
+    return _elementary.asin(_real(x))
+
+
+@_lifted
+def acos(x: Real) -> Expr:
+    """The inverse cosine, for |x| ≤ 1."""
+    return _elementary.acos(_real(x))
+
+
+@_lifted
 def atan(x: Real) -> Expr:
     """The inverse tangent."""
     return _apply("atan", x)
+
+
+@_lifted
+def atan2(y: Real, x: Real) -> Expr:
+    """The angle of the point (x, y), in [−π, π], with slope 0 at the origin."""
+    return _elementary.atan2(_real(y), _real(x))
 
 
 # Declarations

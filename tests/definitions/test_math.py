@@ -1,7 +1,7 @@
 """Every function of nonlin.math against mpmath, with derivatives written out by hand."""
 
 import operator
-from functools import cache
+from functools import cache, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +12,11 @@ from support.ulp import evenly_in_ulp, same_bits, ulp_errors
 
 import nonlin
 from nonlin import math as m
+from nonlin._backends import portable
+from nonlin._frontends.numpy_library import NUMPY
+from nonlin._ir.derivative import derivative
+from nonlin._ir.expr import variable
+from nonlin._kernels import dtypes
 
 inf, nan = np.inf, np.nan
 
@@ -45,7 +50,20 @@ def power(n):
     return lambda x: (x**n, n * x ** (n - 1), n * (n - 1) * x ** (n - 2))
 
 
-LN2, RATE = mp.log(2), 0.6875
+def two_to_the(x):
+    return [2**x * mp.ln2**k for k in range(3)]
+
+
+def logarithm(base):
+    return lambda x: [each / mp.log(base) for each in (mp.log(x), 1 / x, -1 / x**2)]
+
+
+def cube_root(x):
+    y = mp.sign(x) * mp.cbrt(abs(x))
+    return y, y / (3 * x), -2 * y / (9 * x * x)
+
+
+RATE = 0.6875
 FUNCTIONS = {
     "abs": Function(m.abs, lambda x: (abs(x), mp.sign(x), 0), (inf, 0.0, 0.0, inf)),
     "sign": Function(m.sign, lambda x: (mp.sign(x), 0, 0), (-1, -0.0, 0.0, 1)),
@@ -64,7 +82,8 @@ FUNCTIONS = {
     "pow_middle": Function(lambda x: x**40, power(40), (inf, 0.0, 0.0, inf)),
     "pow_negative": Function(lambda x: x**-13, power(-13), (-0.0, -inf, inf, 0.0)),
     "pow_half": Function(lambda x: x**0.5, power(0.5), (inf, 0.0, 0.0, inf), low=0),
-    "exp2": Function(lambda x: 2**x, lambda x: (2**x, 2**x * LN2, 2**x * LN2**2), (0.0, 1, 1, inf), -1e4, 1e4),
+    "power_of_2": Function(lambda x: 2**x, two_to_the, (0.0, 1, 1, inf), -1e4, 1e4),
+    "exp2": Function(m.exp2, two_to_the, (0.0, 1, 1, inf), -1e4, 1e4),
     "exp": Function(m.exp, lambda x: (mp.exp(x),) * 3, (0.0, 1, 1, inf), -1e4, 1e4),
     "exp_with_a_rate": Function(lambda x: m.exp(-RATE * x),
                                 lambda x: [(-RATE) ** k * mp.exp(-RATE * x) for k in range(3)],
@@ -102,6 +121,25 @@ FUNCTIONS = {
     "sqrt_square_plus": Function(lambda x: m.sqrt_square_plus(x, 4),
                                  lambda x: (mp.hypot(x, 2), x / mp.hypot(x, 2), 4 / mp.hypot(x, 2) ** 3),
                                  (inf, 2, 2, inf), -2, 2),
+    "ceil": Function(m.ceil, lambda x: (mp.ceil(x), 0, 0), (-inf, -0.0, 0.0, inf)),
+    "trunc": Function(m.trunc, lambda x: (int(x), 0, 0), (-inf, -0.0, 0.0, inf)),
+    "cbrt": Function(m.cbrt, cube_root, (-inf, -0.0, 0.0, inf)),
+    "log2": Function(m.log2, logarithm(2), (nan, -inf, -inf, inf), low=0),
+    "log10": Function(m.log10, logarithm(10), (nan, -inf, -inf, inf), low=0),
+    "tan": Function(m.tan, lambda x: (mp.tan(x), mp.sec(x) ** 2, 2 * mp.tan(x) * mp.sec(x) ** 2),
+                    (nan, -0.0, 0.0, nan), -(2**22), 2**22),
+    "asin": Function(m.asin, lambda x: (mp.asin(x), (1 - x * x) ** -0.5, x * (1 - x * x) ** -1.5),
+                     (nan, -0.0, 0.0, nan), -1, 1),
+    "acos": Function(m.acos, lambda x: (mp.acos(x), -((1 - x * x) ** -0.5), -x * (1 - x * x) ** -1.5),
+                     (nan, np.pi / 2, np.pi / 2, nan), -1, 1),
+    "sinh": Function(m.sinh, lambda x: (mp.sinh(x), mp.cosh(x), mp.sinh(x)), (-inf, -0.0, 0.0, inf), -1e4, 1e4),
+    "cosh": Function(m.cosh, lambda x: (mp.cosh(x), mp.sinh(x), mp.cosh(x)), (inf, 1, 1, inf), -1e4, 1e4),
+    "asinh": Function(m.asinh, lambda x: (mp.asinh(x), (x * x + 1) ** -0.5, -x * (x * x + 1) ** -1.5),
+                      (-inf, -0.0, 0.0, inf)),
+    "acosh": Function(m.acosh, lambda x: (mp.acosh(x), (x * x - 1) ** -0.5, -x * (x * x - 1) ** -1.5),
+                      (nan, nan, nan, inf), low=1),
+    "atanh": Function(m.atanh, lambda x: (mp.atanh(x), 1 / (1 - x * x), 2 * x / (1 - x * x) ** 2),
+                      (nan, -0.0, 0.0, nan), -1, 1),
 }  # fmt: skip
 
 
@@ -113,17 +151,47 @@ def activation(name):
 def inputs(function, dtype):
     wide = np.float64 if dtype == np.float64 else np.float32
     x = np.concatenate([evenly_in_ulp(wide, 60), evenly_in_ulp(wide, 120, 2.0**-6, 2.0**7), [-0.999, 0.5, 1.5, 2.5]])
+    gaps, overflow = np.geomspace(np.finfo(wide).eps, 0.1, 6), np.log(np.finfo(wide).max)
+    x = np.concatenate([x, 1 - gaps, 1 + gaps, gaps - 1, [overflow + 0.5, -overflow - 0.5]])
     with np.errstate(over="ignore"):
         x = np.unique(x.astype(dtype).astype(np.float64))
     return x[(x > function.low) & (x < function.high) & (x != 0)].astype(dtype)
+
+
+@cache
+def truth(name, dtype):
+    x = inputs(FUNCTIONS[name], dtype)
+    return x, np.array([[*map(mp.mpf, FUNCTIONS[name].exact(mp.mpf(float(each))))] for each in x]).T
+
+
+def compiled(formula, *arrays, along=()):
+    """The derivative along the arguments at these positions, in turn. `portably` is the same on the other backend."""
+    if len(arrays) == 1:
+        return nonlin.activation(lambda x: differentiated(formula, [x], along))(*arrays)
+    return nonlin.activation(inputs=2)(lambda a, b: differentiated(formula, [a, b], along))(*arrays)
+
+
+def portably(formula, *arrays, along=()):
+    leaves = [variable(name) for name in "ab"[: len(arrays)]]
+    roots, given = [differentiated(formula, leaves, along)], dict(zip(leaves, arrays, strict=True))
+    with np.errstate(all="ignore"):
+        (got,) = portable.evaluate_expressions(roots, given, NUMPY, dtypes.BY_NAME[arrays[0].dtype.name])
+    return np.broadcast_to(got, arrays[0].shape).copy()
+
+
+def differentiated(formula, leaves, along):
+    return reduce(derivative, [leaves[position] for position in along], formula(*leaves))
+
+
+BACKENDS = pytest.mark.parametrize("backend", [compiled, portably])
+WIDE = pytest.mark.parametrize("dtype", DTYPES[2:], ids=str)
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_value_and_derivatives(name):
     failures = []
     for dtype in DTYPES:
-        x = inputs(FUNCTIONS[name], dtype)
-        exact = np.array([[*map(mp.mpf, FUNCTIONS[name].exact(mp.mpf(float(each))))] for each in x]).T
+        x, exact = truth(name, dtype)
         for order, bound in enumerate((0.51, 0.51) if dtype.itemsize == 2 else (4, 6, 16)):
             errors = ulp_errors(activation(name).derivative(x, order=order), exact[order])
             if errors.max() > bound:
@@ -139,6 +207,135 @@ def test_special_values(name):
             assert expected is None or same_bits(value, np.array(expected, dtype)), f"{dtype}: {got}"
 
 
+ELEMENTARY = ["ceil", "trunc", "cbrt", "exp2", "log2", "log10", "tan", "asin", "acos", "sinh", "cosh", "asinh", "acosh",
+              "atanh"]  # fmt: skip
+
+
+@WIDE
+@pytest.mark.parametrize("name", ELEMENTARY)
+def test_on_the_portable_backend(name, dtype):
+    formula, (x, exact) = FUNCTIONS[name].formula, truth(name, dtype)
+    for order, bound in enumerate((4, 6, 16)):
+        assert ulp_errors(portably(formula, x, along=[0] * order), exact[order]).max() <= bound
+    special = portably(formula, np.array([-inf, -0.0, 0.0, inf, nan], dtype))
+    assert same_bits(special, np.array([*FUNCTIONS[name].special, nan], dtype))
+
+
+@pytest.mark.parametrize("name", ELEMENTARY[2:])
+def test_a_fifth_derivative(name):
+    x = np.array([1.3, 2.1] if name == "acosh" else [0.3, 0.8])
+    true = [float(mp.diff(lambda t: FUNCTIONS[name].exact(t)[0], each, 5)) for each in x]
+    np.testing.assert_allclose(portably(FUNCTIONS[name].formula, x, along=[0] * 5), true, rtol=1e-13)
+
+
+# x: (value, slope). The slopes are PyTorch's.
+EDGES = {
+    "asin": {1: (np.pi / 2, inf), -1: (-np.pi / 2, inf), 1.5: (nan, nan), 0: (0, 1)},
+    "acos": {1: (0, -inf), -1: (np.pi, -inf), -1.5: (nan, nan), 1.5: (nan, nan)},
+    "atanh": {1: (inf, inf), -1: (-inf, inf), 3: (nan, -0.125), 0: (0, 1)},
+    "acosh": {1: (0, inf), 0.5: (nan, nan), -(2.0**70): (nan, 2.0**-70), inf: (inf, 0)},
+    "asinh": {0: (0, 1), -inf: (-inf, 0)},
+    "sinh": {0: (0, 1), -inf: (-inf, inf)},
+    "cosh": {0: (1, 0), -inf: (inf, -inf)},
+    "tan": {0: (0, 1), inf: (nan, nan)},
+    "cbrt": {0: (0, inf), -1: (-1, 1 / 3), inf: (inf, 0)},
+    "log2": {0: (-inf, inf), inf: (inf, 0)},
+    "ceil": {-0.5: (-0.0, 0), 1: (1, 0)},
+    "trunc": {-0.5: (-0.0, 0), 0.5: (0, 0)},
+}
+
+
+@WIDE
+@pytest.mark.parametrize("name", EDGES)
+def test_the_ends_of_a_domain(name, dtype):
+    x, expected = np.array([*EDGES[name]], dtype), np.array([*EDGES[name].values()], dtype).T.copy()
+    for order in (0, 1):
+        assert same_bits(activation(name).derivative(x, order=order), expected[order])
+        assert same_bits(portably(FUNCTIONS[name].formula, x, along=[0] * order), expected[order])
+
+
+@WIDE
+@BACKENDS
+def test_exact_results_are_exact(backend, dtype):
+    info = np.finfo(dtype)
+    n = np.arange(info.minexp - info.nmant, info.maxexp)
+    powers = np.ldexp(1.0, n).astype(dtype)
+    np.testing.assert_array_equal(backend(m.exp2, n.astype(dtype)), powers)
+    np.testing.assert_array_equal(backend(m.log2, powers), n)
+    n = range(11 if dtype == np.float32 else 23)
+    np.testing.assert_array_equal(backend(m.log10, np.array([float(10**k) for k in n], dtype)), n)
+    n = np.arange(-255, 256).astype(dtype)
+    np.testing.assert_array_equal(backend(m.cbrt, n * n * n), n)
+
+
+def exact_atan2(y, x):
+    s = x * x + y * y
+    return mp.atan2(y, x), x / s, -y / s, -2 * x * y / s**2, 2 * x * y / s**2
+
+
+def exact_hypot(a, b):
+    h = mp.hypot(a, b)
+    return h, a / h, b / h, b * b / h**3, a * a / h**3
+
+
+def exact_logaddexp(a, b):
+    gap = min(max(a - b, -1e4), 1e4)
+    return max(a, b) + mp.log1p(mp.exp(-abs(gap))), logistic(gap), logistic(-gap), bell(gap), bell(gap)
+
+
+def exact_fmod(a, b):
+    quotient = int(a / b)
+    return mp.fsub(a, mp.fmul(quotient, b, exact=True), exact=True), 1, -quotient, 0, 0
+
+
+# Each gives the value, its slopes along a and b, and its second derivatives along them.
+BINARY = {"atan2": exact_atan2, "hypot": exact_hypot, "logaddexp": exact_logaddexp, "fmod": exact_fmod}
+
+
+@WIDE
+@BACKENDS
+@pytest.mark.parametrize("name", BINARY)
+def test_two_arguments(name, backend, dtype):
+    rng = np.random.default_rng(1)
+    a = np.r_[evenly_in_ulp(dtype, 40, 2.0**13 * np.finfo(dtype).tiny, np.finfo(dtype).max / 4), rng.normal(0, 30, 120)]
+    b = a * rng.choice([-1, 1], len(a)) * 2 ** rng.uniform(-12, 2, len(a))
+    a, b = np.r_[a, b].astype(dtype), np.r_[b, a].astype(dtype)
+    exact = np.array([[*map(mp.mpf, BINARY[name](mp.mpf(float(s)), mp.mpf(float(t))))] for s, t in np.c_[a, b]]).T
+    cancels = (name == "logaddexp") & (np.maximum(a, b) < 0)  # its zeros lie along eᵃ + eᵇ = 1
+    for along, true in zip([(), (0,), (1,), (0, 0), (1, 1)], exact, strict=True):
+        errors = ulp_errors(backend(getattr(m, name), a, b, along=along), true, cancels & (not along))
+        assert errors.max() <= (4, 6, 16)[len(along)], (along, a[errors.argmax()], b[errors.argmax()])
+
+
+@pytest.mark.parametrize("name", ["atan2", "hypot", "logaddexp"])
+def test_mixed_derivatives(name):
+    a, b = np.array([0.3, -1.7]), np.array([-0.9, 0.4])
+    true = [float(mp.diff(lambda s, t: BINARY[name](s, t)[0], point, (2, 2))) for point in zip(a, b, strict=True)]
+    for along in ((0, 1, 0, 1), (1, 0, 0, 1), (1, 1, 0, 0)):
+        np.testing.assert_allclose(portably(getattr(m, name), a, b, along=along), true, rtol=1e-13)
+
+
+def test_slopes_at_the_origin_and_at_infinity():
+    a, b = np.array([0, inf, 1]), np.array([0, 1, -inf])
+    expected = {"atan2": [[0, 0, 0], [0, 0, 0]], "hypot": [[nan, 1, 0], [nan, 0, -1]]}
+    for name, slopes in (expected | {"logaddexp": [[0.5, 1, 1], [0.5, 0, 0]]}).items():
+        np.testing.assert_array_equal([portably(getattr(m, name), a, b, along=[k]) for k in (0, 1)], slopes)
+
+
+@WIDE
+def test_lerp(dtype):
+    start, end = np.random.default_rng(2).uniform(0.1, 9, (2, 50)).astype(dtype)
+    weight = np.r_[0, 1, np.linspace(0, 1, 48)].astype(dtype)
+    start[1] = end[0] = 1e20
+    f = nonlin.activation(lambda start, end, weight: m.lerp(start, end, weight))
+    got = f(start, end, weight)
+    assert (got[0], got[1]) == (start[0], end[1])
+    true = [s + mp.mpf(w) * (mp.mpf(e) - s) for s, e, w in np.c_[start, end, weight].tolist()]
+    assert ulp_errors(got[2:], true[2:]).max() <= 2
+    slopes = f.derivative(start, end, weight, wrt=("start", "end", "weight"))
+    np.testing.assert_array_equal(slopes, [1 - weight, weight, end - start])
+
+
 SPECIAL = [-inf, -3, -1, -0.5, -0.0, 0.0, 0.5, 1, 2, 3, inf, nan]
 
 
@@ -150,6 +347,19 @@ def test_a_power_has_the_special_values_of_c(dtype, place):
         expected = np.float_power(x, n).astype(dtype)
     np.testing.assert_allclose(got, expected, rtol=2 * np.finfo(dtype).eps)
     assert (np.signbit(got) == np.signbit(expected))[~np.isnan(expected)].all()
+
+
+@WIDE
+@pytest.mark.parametrize("name", BINARY)
+def test_two_arguments_have_the_special_values_of_c(name, dtype, place):
+    a, b = (each.ravel().astype(dtype) for each in np.meshgrid(SPECIAL, SPECIAL))
+    formula = getattr(m, name)
+    with np.errstate(all="ignore"):
+        expected = getattr(np, name.replace("atan", "arctan"))(a.astype(np.float64), b).astype(dtype)
+    kernel = nonlin.activation(inputs=2)(lambda a, b: formula(a, b))
+    for got in (place.get(kernel(place.put(a), place.put(b))), portably(formula, a, b)):
+        np.testing.assert_allclose(got, expected, rtol=4 * np.finfo(dtype).eps)
+        assert (np.signbit(got) == np.signbit(expected))[~np.isnan(expected)].all()
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -112,6 +112,9 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "scaled_pow":      lambda mp, a, x, n: a * power if a and (power := _power(mp, x, n)) else mp.zero,
     "mod":             lambda mp, a, b: a - b * mp.floor(a / b) if b else mp.nan,
     "log":             _log,
+    "log2":            lambda mp, x: _log(mp, x) / mp.ln2,
+    "log10":           lambda mp, x: _log(mp, x) / mp.ln10,
+    "exp2":            lambda mp, x: _exp(mp, x * mp.ln2),
     "log1p":           _log1p,
     "tanh":            _tanh,
     "half_tanh":       lambda mp, u: _tanh(mp, u / 2),
@@ -133,7 +136,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }  # fmt: skip
 _CONDITIONS: dict[str, Callable[..., Any]] = {
     "lt": operator.lt, "le": operator.le, "eq": operator.eq, "ne": operator.ne,
-    "and": operator.and_, "or": operator.or_, "not": operator.not_,
+    "and": operator.and_, "or": operator.or_, "not": operator.not_, "signbit": lambda x: x < 0,
 }  # fmt: skip
 
 
@@ -177,7 +180,8 @@ class Evaluation:
             return value, self._cancelled(value, [args[0] * args[1], args[2]], [max(lost[:2]), lost[2]])
         if op in ("add", "sub"):
             return value, self._cancelled(value, args, lost)
-        return value, self._cancelled(value, [mp.one], lost) if op == "log" and abs(value) < 1 else max(lost)
+        near_1 = op in ("log", "log2", "log10") and abs(value) < 1
+        return value, self._cancelled(value, [mp.one], lost) if near_1 else max(lost)
 
     def _cancelled(self, total: Any, terms: Sequence[Any], lost: Sequence[int]) -> int:
         mp = self.mp

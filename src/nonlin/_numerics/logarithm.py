@@ -1,7 +1,8 @@
-"""log, log1p and powers."""
+"""Logarithms and powers."""
 
 import math
 import struct
+from fractions import Fraction
 
 from nonlin._ir.expr import Expr, apply, const, select
 from nonlin._ir.primitives import LN2, fma
@@ -57,6 +58,14 @@ def _assembled(x: Expr, n: Expr, f: Expr, precision: Precision) -> Expr:
 
 def log(x: Expr, precision: Precision) -> Expr:
     return _assembled(x, *_reduced(x, precision), precision)
+
+
+def log_to_base(ln_base: Fraction, x: Expr, precision: Precision) -> Expr:
+    """At a power of the base, all that precedes the last fma is off by less than half an ULP of the whole number."""
+    n, f = _reduced(x, precision)
+    (step_hi, step_lo), (unit_hi, unit_lo) = precision.split(LN2 / ln_base, 2), precision.split(1 / ln_base, 2)
+    small = fma(_excess(f, precision), unit_hi, fma(n, step_lo, unit_lo * f) if step_lo else unit_lo * f)
+    return _with_special_values(x, fma(n, step_hi, fma(f, unit_hi, small)), precision)
 
 
 def log1p(x: Expr, precision: Precision) -> Expr:

@@ -9,7 +9,7 @@ from fractions import Fraction
 from functools import partial
 
 from nonlin._ir.expr import ONE, Expr, apply, const, select
-from nonlin._ir.primitives import SCALED, fma
+from nonlin._ir.primitives import LN2, LN10, SCALED, fma
 from nonlin._ir.walk import evaluated_arguments, rebuild, topological, values_only
 from nonlin._numerics import exponential, logarithm, logistic, normal, remainder, trigonometric
 from nonlin._numerics.doubleword import Pair
@@ -41,6 +41,7 @@ _ROUTINES: dict[str, Callable[..., Expr]] = {
     "times_plus": lambda k, x, c, precision: fma(k, _finite_beside_zero(k, x, precision), c),
     "root": _root,
     "exp": exponential.exp,
+    "exp2": lambda x, precision: exponential.exp(ONE, Pair(x, rate=LN2), precision),
     "expm1": exponential.expm1,
     "expm1_excess": exponential.expm1_excess,
     "gate": logistic.gate,
@@ -54,6 +55,8 @@ _ROUTINES: dict[str, Callable[..., Expr]] = {
     "erf": normal.erf,
     "erfc": normal.erfc,
     "log": logarithm.log,
+    "log2": partial(logarithm.log_to_base, LN2),
+    "log10": partial(logarithm.log_to_base, LN10),
     "log1p": logarithm.log1p,
     "pow": partial(logarithm.power, ONE),
     "scaled_pow": logarithm.power,

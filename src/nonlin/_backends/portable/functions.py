@@ -7,6 +7,7 @@ intermediate value may underflow where the result does not.
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 
 from nonlin._backends.portable.exponential import (
     Exponential,
@@ -18,7 +19,7 @@ from nonlin._backends.portable.exponential import (
 )
 from nonlin._backends.portable.split import Rounded, Split
 from nonlin._ir.expr import ONE, ZERO, Expr, const, select
-from nonlin._ir.primitives import SQRT2
+from nonlin._ir.primitives import LN2, LN10, SQRT2
 from nonlin._numerics import coefficients
 from nonlin._numerics.exponential import far_limit
 from nonlin._numerics.machine import at_most
@@ -52,6 +53,9 @@ class Functions:
     def exp(self, a: Expr, u: Rounded) -> Expr:
         return self._exponential(u, decaying=False).times(a)
 
+    def exp2(self, x: Expr) -> Expr:
+        return native("pow", const(2), x)
+
     def expm1(self, a: Expr, u: Rounded) -> Expr:
         x = u.value
         if "exp" in self.lacks:
@@ -69,6 +73,19 @@ class Functions:
     def expm1_excess(self, x: Expr) -> Expr:
         beyond = self.exp(ONE, Rounded(x)) - (at_most(x, self.precision.largest) + 1)
         return select(abs(x) < 1, self._small_expm1_excess(x), beyond)
+
+    def _log_to_base(self, x: Expr, base: int, ln_base: Fraction) -> Expr:
+        """A subnormal x can equal the rounded power and yet be far from it, so the logarithm has to be near as well."""
+        y = native("log", x) * (1 / ln_base)
+        n = native("round", y)
+        near = abs(y - n) < abs(n) * 2.0 ** (2 - self.precision.fraction_bits)
+        return select(near & (native("pow", const(base), n) == x), n, y)
+
+    def log2(self, x: Expr) -> Expr:
+        return self._log_to_base(x, 2, LN2)
+
+    def log10(self, x: Expr) -> Expr:
+        return self._log_to_base(x, 10, LN10)
 
     def log1p(self, x: Expr) -> Expr:
         """2·atanh(x/(2 + x)) while 1 + x is between √½ and √2. Beyond that the rounding of 1 + x costs 2 ULP."""
@@ -153,6 +170,9 @@ class Functions:
         if a.op == b.op == "mul" and a.args[0].op == "const" and a.args[0] is b.args[0]:
             return a - -b.args[0] * b.args[1]
         return a + b
+
+    def signbit(self, x: Expr) -> Expr:
+        return (x < 0) | (1 / x < 0)
 
     def fma(self, a: Expr, b: Expr, c: Expr) -> Expr:
         return self.add(a * b, c)
