@@ -211,6 +211,24 @@ def test_a_per_channel_parameter_runs_along_axis_1():
         close(slope, np.minimum(data, 0).sum((0, 2)))
 
 
+def test_a_weight_that_would_run_along_two_axes_is_refused_when_the_graph_is_planned():
+    f, data = nonlin.activation(lambda x, w: nonlin.prelu(x, w) + w), np.linspace(-2, 2, 18).reshape(2, 3, 3)
+    y = f(x, w)
+    for node in (y, *graph.gradients(y, [w]), f.grad(x, x, w, wrt="w")):
+        with pytest.raises(ValueError, match="w is 1-D, and would run along axis 1"):
+            run(node, x=data, w=ROW)
+    for values, weight in ((data[0], ROW), (data, ROW[:, None]), (data, ROW[:1])):
+        close(run(y, x=values, w=weight), np.where(values > 0, values, weight * values) + weight)
+
+
+def test_axis_1_is_that_of_the_call_inside_a_formula():
+    f, data = nonlin.activation(lambda row, x, w: nonlin.prelu(row + x, w)), np.linspace(-4, 2, 18).reshape(2, 3, 3)
+    y, inner = f(graph.constant(ROW), x, w), ROW + data
+    value, dw = run([y, *graph.gradients(y, [w])], x=data, w=ROW)
+    close(value, np.where(inner > 0, inner, ROW[:, None] * inner))
+    close(dw, np.minimum(inner, 0).sum((0, 2)))
+
+
 def test_random_slopes_are_drawn_in_each_run_and_shared_with_the_gradient():
     y = nonlin.rrelu(x, 0.1, 0.3, training=True)
     executor = graph.Executor([y, *graph.gradients(y, [x])])

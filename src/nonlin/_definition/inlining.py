@@ -1,6 +1,7 @@
 """An activation that is called inside another formula, where it has to mean what it does outside."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from nonlin._definition.formula import Formula, Variant
@@ -12,6 +13,7 @@ from nonlin._kernels.fusion import applied
 from nonlin._kernels.op import Op, derived
 
 Positions = tuple[int, ...]
+Uses = tuple[list[tuple[Positions, Positions]], Positions]
 
 
 def inlined(formula: Formula, variant: Variant, args: Sequence[Any]) -> Expr:
@@ -35,7 +37,7 @@ def _is_marked(expr: Expr) -> bool:
 
 
 @derived
-def channel_uses(op: Op) -> tuple[list[tuple[Positions, Positions]], Positions]:
+def channel_uses(op: Op) -> Uses:
     """For each channelwise parameter of an inlined call, the inputs behind it and behind that call's x. Then the inputs
     that are read in any other way."""
 
@@ -49,34 +51,42 @@ def channel_uses(op: Op) -> tuple[list[tuple[Positions, Positions]], Positions]:
     return uses, behind([expr for expr in outside if expr.op in ("var", "half")])
 
 
-def _rank(value: Any) -> int | None:
+def _shape(value: Any) -> Any:
     """None for a graph node or a Dataset."""
-    return 0 if isinstance(value, int | float) else len(value.shape) if hasattr(value, "shape") else None
+    return () if isinstance(value, int | float) else getattr(value, "shape", None)
+
+
+def _channel_rank(found: Uses, k: int, label: str, shapes: Sequence[Any]) -> int | None:
+    """The rank of the x that input k is to go with, or None if it is not known. At 2 the input stays as it is."""
+    (uses, others), ranks = found, [None if shape is None else len(shape) for shape in shapes]
+    if ranks[k] not in (1, None) or (ranks[k] and shapes[k][0] == 1):
+        return 2
+
+    def behind(positions: Positions) -> list[int | None]:
+        return [ranks[each if each < len(ranks) else 0] for each in positions]  # a draw has the first input's shape
+
+    targets: set[int | None] = {2} if k in others else set()
+    for weights, models in uses:
+        if k in weights:
+            known = [rank for rank in behind(models) if rank is not None]
+            rank = max([2, *known]) if len(known) == len(models) else None
+            targets.add(rank if all(each in (0, 1, None) for each in behind(weights)) else 2)
+    if len(targets) > 1 and None not in targets:
+        raise ValueError(
+            f"{label} is 1-D, and would run along axis 1 in a call inside the formula but along another axis "
+            "elsewhere; give it the shape in which it is to broadcast"
+        )
+    return max(targets, key=lambda each: each is None, default=2)
 
 
 def shaped_for_channels(op: Op, frontend: Frontend, args: Sequence[Any]) -> list[Any]:
     """The op's inputs, with each 1-D one that an inlined call takes as channelwise shaped to run along axis 1."""
-    (uses, others), shaped, ranks = channel_uses(op), list(args), [*map(_rank, args)]
-    ranks += [ranks[0]] * (len(op.inputs) - len(args))  # the draws
-    wanted: dict[int, set[int | None]] = {k: {2} for k in others}  # the ranks of the x that each input is to go with
-    for weights, models in uses:
-        known = [rank for k in models if (rank := ranks[k]) is not None]
-        rank = max([2, *known]) if len(known) == len(models) else None
-        is_vector = all(ranks[k] in (0, 1, None) for k in weights)
-        for k in weights:
-            wanted.setdefault(k, set()).add(rank if is_vector else 2)
-    for k, targets in wanted.items():
-        if k >= len(args) or ranks[k] not in (1, None) or targets == {2} or (ranks[k] and args[k].shape[0] == 1):
-            continue
-        label = f"{op.name}: {op.names[k]}"
-        if len(targets) > 1 and None not in targets:
-            raise ValueError(
-                f"{label} is 1-D, and would run along axis 1 in a call inside the formula but along another axis "
-                "elsewhere; give it the shape in which it is to broadcast"
-            )
-        rank = max(targets, key=lambda each: each is None)
-        if rank is None:
-            shaped[k] = frontend.along_channels(args[k], args[0], label)
-        else:
+    shaped, shapes = list(args), [*map(_shape, args)]
+    for k, name in enumerate(op.names[: len(args)]):
+        label = f"{op.name}: {name}"
+        rule = partial(_channel_rank, channel_uses(op), k, label)
+        if (rank := rule(shapes)) is None:
+            shaped[k] = frontend.along_unknown_channels(args, k, label, rule)
+        elif rank > 2:
             shaped[k] = frontend.reshape(args[k], (-1, *[1] * (rank - 2)))
     return shaped

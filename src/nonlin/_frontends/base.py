@@ -143,5 +143,9 @@ class Frontend(ABC):
             return array
         return self.reshape(array, (size, *[1] * (len(shape) - 2)) if shape else ())
 
+    def along_unknown_channels(self, args: Sequence[Any], position: int, label: str, rank: Function) -> Any:
+        """The same for a call inside a formula, where some of `args` have no shape. `rank(shapes)` is that of x."""
+        return self.along_channels(args[position], args[0], label)
+
     def reshape(self, array: Any, shape: tuple[int, ...]) -> Any:
         return array.reshape(shape)

@@ -9,6 +9,7 @@ import numpy as np
 from nonlin._frontends import requirements
 from nonlin._frontends.base import Frontend
 from nonlin._kernels.op import Op, derived
+from nonlin.graph._channels import Channels
 from nonlin.graph._devices import Shape, as_array, is_tensor
 from nonlin.graph._node import Node, Operation, constant, zeros_like
 
@@ -101,6 +102,9 @@ class GraphFrontend(Frontend):
     def along_channels(self, array: Any, x: Any, label: str) -> Any:
         """Shapes are known only when the graph runs."""
         return _Reshape(array, x, _along_channels) if isinstance(array, Node) else array
+
+    def along_unknown_channels(self, args: Sequence[Any], position: int, label: str, rank: Callable[..., Any]) -> Any:
+        return self.along_channels(args[position], Channels(args, position, rank), label)
 
     def reshape(self, array: Any, shape: tuple[int, ...]) -> Any:
         """Asked only of a per-channel parameter's gradient, which `_nodes` has reshaped."""
