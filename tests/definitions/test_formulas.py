@@ -133,14 +133,10 @@ def assigning(x):
         (lambda x: max(x, 0), r"m\.maximum"),
         (lambda x: m.where(0 < x < 1, x, 0), "&"),
         (lambda x: m.where(x > 0 & x < 1, x, 0), r"\(x > 0\) & \(x < 1\)"),
-        (lambda x: np.exp(x), r"NumPy's exp .* m\.exp"),
-        (lambda x: np.maximum(0, x), r"m\.maximum"),
-        (lambda x: np.where(x > 0, x, 0), r"m\.where"),
-        (lambda x: np.clip(x, 0, 1), r"m\.clip"),
         (lambda x: np.mean(x), "element by element"),
         (lambda x: np.asarray(x), "cannot be made an array"),
         (lambda x: math.exp(x), r"m\.exp"),
-        (lambda x: x.clamp(min=0), r"no \.clamp: write m\.clip"),
+        (lambda x: x.cumsum(0), r"no \.cumsum: write it element by element"),
         (lambda x: x / x.shape[0], "element by element"),
         (assigning, "is no array"),
         (lambda x: x * X, "make it an argument"),
@@ -161,11 +157,7 @@ def test_so_is_one_made_with_pytorch_or_jax():
     torch, jnp = import_module("torch"), import_module("jax.numpy")
     weight = torch.nn.Parameter(torch.tensor(1.0))
     for formula, advice in [
-        (lambda x: torch.sin(x), r"PyTorch's sin .* m\.sin"),
-        (lambda x: torch.where(x > 0, x, 0.0), r"m\.where"),
-        (lambda x: torch.special.erfc(x), r"m\.erfc"),
-        (lambda x: torch.nn.functional.softplus(x), r"m\.softplus"),
-        (lambda x: torch.nn.functional.silu(x), r"nonlin\.silu"),
+        (lambda x: torch.cumsum(x, 0), "PyTorch's cumsum .* element by element"),
         (lambda x: weight * x, "make it an argument"),
         (lambda x: x * weight, "make it an argument"),
         (lambda x: jnp.tanh(x), r"nonlin\.math"),

@@ -8,9 +8,10 @@ import operator
 from collections.abc import Callable
 from contextvars import ContextVar
 from fractions import Fraction
-from typing import Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 from weakref import WeakValueDictionary
 
+from nonlin._ir.foreign import operations
 from nonlin._ir.mistakes import FormulaError as FormulaError
 from nonlin._ir.mistakes import Symbolic
 from nonlin._locks import ForkSafeLock
@@ -28,6 +29,8 @@ BOOLEAN = "boolean"  # marks the comparison with 0 through which an argument ser
 
 class Tracer(Protocol):
     """What expressions need of the formula that is being traced."""
+
+    number: Callable[[Any], float | None]  # that of a tensor which the formula has made itself
 
     def step(self) -> None:
         """Called for each node that is asked for."""
@@ -130,6 +133,24 @@ class Expr(Symbolic):
     __ror__ = __or__
     __hash__ = object.__hash__
 
+    def __xor__(self, other: Expr | bool) -> Expr:
+        return (self | other) & ~(self & other)
+
+    __rxor__ = __xor__
+
+    @classmethod
+    def _foreign_call(cls, library: str, function: Any, args: Any, kwargs: Any) -> Any:
+        calls = operations("calls")
+        return (calls.torch_call if library == "PyTorch" else calls.numpy_call)(function, args, kwargs)
+
+    if not TYPE_CHECKING:  # it would hide every misspelling from a type checker
+
+        def __getattr__(self, name: str) -> Any:
+            """The methods of a tensor or an array."""
+            if name.startswith("_"):
+                return object.__getattribute__(self, name)
+            return operations("calls").attribute(self, name)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _from_table, (_table(self),)
 
@@ -209,11 +230,13 @@ def real(value: Any) -> Expr:
             "write the formula under @nonlin.activation, and pass the node to that"
         )
     kind = type(value).__name__
-    if TRACE.get() is None:
+    if (trace := TRACE.get()) is None:
         raise FormulaError(
             f"nonlin.math takes a formula's arguments, graph nodes and numbers, got {kind}: "
             "write the formula under @nonlin.activation, and call that on the array"
         )
+    if (number := trace.number(value)) is not None:
+        return const(number)
     if hasattr(value, "shape") or isinstance(value, list | tuple):
         raise FormulaError(
             f"a formula cannot capture an array, got {kind}: make it an argument, as in def f(x, weight), "

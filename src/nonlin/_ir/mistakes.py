@@ -1,6 +1,6 @@
 """What to tell someone who treats a symbolic value as an array or a number."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 
@@ -9,29 +9,7 @@ class FormulaError(TypeError):
 
 
 _IMPORT = "(from nonlin import math as m)"
-_OWN_NAMES = """abs atan clip cos erf erfc exp expm1 floor log log1p maximum minimum round rsqrt sigmoid sign sin
-    softplus sqrt tanh where"""
-_ACTIVATIONS = """celu elu gelu glu hardshrink hardsigmoid hardswish hardtanh leaky_relu logsigmoid mish prelu relu
-    relu6 rrelu selu silu softshrink softsign tanhshrink threshold"""
-# By the names that NumPy, SciPy and PyTorch give their functions.
-_SPELLINGS = {
-    **{name: f"m.{name}(...)" for name in _OWN_NAMES.split()},
-    **{name: f"nonlin.{name}(...)" for name in _ACTIVATIONS.split()},
-    **dict.fromkeys(("absolute", "fabs"), "m.abs(x)"),
-    **dict.fromkeys(("clamp", "clamp_min", "clamp_max"), "m.clip(x, low, high)"),
-    **dict.fromkeys(("max", "fmax"), "m.maximum(a, b)"),
-    **dict.fromkeys(("min", "fmin"), "m.minimum(a, b)"),
-    **dict.fromkeys(("pow", "power", "float_power"), "x ** n"),
-    **dict.fromkeys(("chunk", "split"), "m.halves(x, dim)"),
-    **dict.fromkeys(("heaviside", "select", "piecewise"), "m.where(x > 0, a, b)"),
-    "add": "a + b", "subtract": "a - b", "sub": "a - b", "multiply": "a * b", "mul": "a * b", "divide": "a / b",
-    "div": "a / b", "negative": "-x", "square": "x * x", "reciprocal": "1 / x", "arctan": "m.atan(x)",
-    "expit": "m.sigmoid(x)", "ndtr": "m.normal_cdf(x)", "rint": "m.round(x)", "ceil": "-m.floor(-x)",
-    "tan": "m.sin(x) / m.cos(x)", "sinh": "(m.expm1(x) - m.expm1(-x)) / 2", "cosh": "(m.exp(x) + m.exp(-x)) / 2",
-    "exp2": "2 ** x", "log2": "m.log(x) / m.log(2)", "log10": "m.log(x) / m.log(10)",
-    "logaddexp": "a + m.softplus(b - a)", "log_sigmoid": "nonlin.logsigmoid(x)", "detach": "m.stop_gradient(x)",
-    "zeros_like": "0", "ones_like": "1", "float": "x itself, since a condition counts as 1 or 0",
-}  # fmt: skip
+IN_PLACE = "a formula cannot follow a write in place"
 
 # The ufuncs that a NumPy value on the left of an operator calls.
 _REFLECTED: dict[str, Callable[[Any, Any], Any]] = {
@@ -46,15 +24,17 @@ _REFLECTED: dict[str, Callable[[Any, Any], Any]] = {
 
 
 def advice(name: str = "") -> str:
-    """What to write in place of another library's function or method."""
-    spelling = _SPELLINGS.get(name.strip("_"))
-    if spelling is None:
-        return f"write it element by element, with operators, activations and the functions of nonlin.math {_IMPORT}"
-    return f"write {spelling} instead" + (f", with m for nonlin.math {_IMPORT}" if "m." in spelling else "")
+    """What to write in place of a function or a method that a formula does not know."""
+    if name.endswith("_") and not name.endswith("__"):
+        return f"{IN_PLACE}: drop the underscore, and use the result"
+    return (
+        "write it element by element, with operators, activations, the element-wise functions of PyTorch and NumPy, "
+        f"and those of nonlin.math {_IMPORT}"
+    )
 
 
 class Symbolic:
-    """A value that is known only later. Python's, NumPy's and PyTorch's functions refuse it, with advice."""
+    """A value that is known only later. Whatever cannot take it says what to write instead."""
 
     __slots__ = ()
     _noun = "a formula's argument"
@@ -78,16 +58,20 @@ class Symbolic:
         left = inputs[0]
         if ufunc.__name__ in _REFLECTED and method == "__call__" and not kwargs and not isinstance(left, Symbolic):
             return _REFLECTED[ufunc.__name__](left[()] if getattr(left, "shape", None) == () else left, self)
-        raise self._refusal("NumPy", ufunc)
+        if method != "__call__":
+            raise FormulaError(f"NumPy's {ufunc.__name__}.{method} cannot take {self._noun}: {advice()}")
+        return self._foreign_call("NumPy", ufunc, inputs, kwargs)
 
-    def __array_function__(self, function: Any, *call: Any) -> NoReturn:
-        raise self._refusal("NumPy", function)
-
-    @classmethod
-    def __torch_function__(cls, function: Any, *call: Any, **keywords: Any) -> NoReturn:
-        raise cls._refusal("PyTorch", function)
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return self._foreign_call("NumPy", function, args, kwargs)
 
     @classmethod
-    def _refusal(cls, library: str, function: Any) -> FormulaError:
-        name = getattr(function, "__name__", "function").removeprefix("special_")
-        return FormulaError(f"{library}'s {name} cannot take {cls._noun}: {advice(name)}")
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return cls._foreign_call("PyTorch", function, args, kwargs or {})
+
+    @classmethod
+    def _foreign_call(cls, library: str, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        raise FormulaError(
+            f"{library}'s {getattr(function, '__name__', 'function')} cannot take {cls._noun}: write m.exp(x) and the "
+            f"like {_IMPORT}, or put the call in a formula under @nonlin.activation"
+        )

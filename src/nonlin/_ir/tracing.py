@@ -1,10 +1,12 @@
 """What a formula declares on the side while it is being traced."""
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nonlin._ir.expr import TRACE, Expr, FormulaError
+from nonlin._ir.foreign import operations
 
 MAX_OPERATIONS = 1000
 _MAX_STEPS = 50 * MAX_OPERATIONS  # constants, repeats and declared slopes take steps but are no operations
@@ -30,6 +32,7 @@ class Trace:
     def __init__(self) -> None:
         self.requirements: list[Requirement] = []
         self.translated: set[Expr] = set()  # what calls of PyTorch and NumPy have returned
+        self.number: Callable[[Any], float | None] = lambda _: None
         self._steps = 0
 
     def step(self) -> None:
@@ -43,7 +46,12 @@ class Trace:
 def tracing(trace: Trace) -> Iterator[None]:
     token = TRACE.set(trace)
     try:
-        yield
+        if sys.modules.get("torch") is None:
+            yield
+        else:
+            with operations("constants").Constants() as constants:
+                trace.number = constants.number
+                yield
     finally:
         TRACE.reset(token)
 
