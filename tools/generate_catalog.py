@@ -11,7 +11,7 @@ import numpy as np
 import nonlin
 from nonlin._definition.formula import MISSING, RUNTIME
 from nonlin._kernels.op import Op
-from nonlin._kernels.saving import schemes
+from nonlin._kernels.saving import PRESETS, preset
 
 PAGE = Path(__file__).parents[1] / "docs" / "catalog.md"
 PICTURE = PAGE.with_suffix(".png")
@@ -52,8 +52,10 @@ def call(name: str, activation: nonlin.Activation) -> str:
 def section(name: str, activation: nonlin.Activation) -> str:
     op = op_at_defaults(activation)
     ways = []
-    for save, scheme in schemes(op, (0,)).items():
-        conditions = [each.message.partition("only ")[2] for each in scheme.backward.requirements]
+    for save in PRESETS:
+        if (scheme := preset(op, (0,), save)) is None:
+            continue
+        conditions = [each.message.partition("only ")[2] for each in scheme.needs.requirements] if scheme.needs else []
         ways.append(" ".join([f'`"{save}"`', *(each.replace("when ", "when `") + "`" for each in conditions)]))
     facts = [f"`save` can be {', '.join(ways[:-1])}{' or ' * (len(ways) > 1)}{ways[-1]}."]
     facts += [f"{each.message}." for each in op.requirements]

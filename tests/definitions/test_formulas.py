@@ -144,8 +144,13 @@ def assigning(x):
         (lambda x: nonlin.prelu(x, [1, 2, 3]), "make it an argument"),
         (lambda x: X, "make it an argument"),
         (lambda x, n=2: sum(x for _ in range(n)), "enclosing function"),
-        (lambda x: None, "returns one expression, got NoneType"),
-        (lambda x: (x, x), "returns one expression, got tuple"),
+        (lambda x: None, "returns an expression or a tuple of them, got NoneType"),
+        (lambda x: (x, (x, x)), "or a tuple of them, got tuple"),
+        (lambda x: (), "or a tuple of them, got tuple"),
+        (lambda x: x[..., ::2], "slice an array before the call"),
+        (lambda x: x[x > 0], r"m\.where"),
+        (lambda x: x[0][0], "only once"),
+        (lambda x: x[0] * x, "x is indexed, so it cannot be used as a whole"),
     ],
 )
 def test_a_mistake_is_told_what_to_write(formula, advice):

@@ -15,7 +15,7 @@ from nonlin._definition.formula import RUNTIME
 from nonlin._kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from nonlin._kernels.layout import NUMBER, dense
 from nonlin._kernels.op import vjp
-from nonlin._kernels.saving import schemes
+from nonlin._kernels.saving import preset
 
 optional.triton()
 audit = import_module("nonlin._backends.gpu.audit")
@@ -63,7 +63,7 @@ def unfused(x):
 
 
 def samples():
-    snake, mask = vjp(op_of(nonlin.snake), (0, 1)), schemes(op_of(nonlin.leaky_relu), (0,))["mask"]
+    snake, mask = vjp(op_of(nonlin.snake), (0, 1)), preset(op_of(nonlin.leaky_relu), (0,), "mask")
     packed = nonlin.reglu._formula.variant((RUNTIME, None)).op
     return {
         "float32": listing.typical_launch(op_of(rough), FLOAT32),

@@ -65,9 +65,9 @@ def test_every_length_of_mask():
     from nonlin._definition.formula import RUNTIME
     from nonlin._kernels import dtypes
     from nonlin._kernels.layout import Operand
-    from nonlin._kernels.saving import schemes
+    from nonlin._kernels.saving import preset
 
-    scheme = schemes(nonlin.relu6._formula.variant((RUNTIME, False)).op, (0,))["mask"]
+    scheme = preset(nonlin.relu6._formula.variant((RUNTIME, False)).op, (0,), "mask")
     fences = [Fenced(8 * max(LENGTHS)) for _ in range(3)]
     for dtype, length, at_end in itertools.product(DTYPES[1:], LENGTHS[1:], (False, True)):
         x, y = (each.array((length,), dtype, at_end=at_end) for each in fences[:2])
@@ -76,7 +76,7 @@ def test_every_length_of_mask():
         layout = Operand(dtypes.BY_NAME[dtype.name], x.shape, x.strides)
         forward = Plan(scheme.forward, [layout])
         forward.run([x.ctypes.data, y.ctypes.data, mask.ctypes.data], POOL)
-        backward = Plan(scheme.backward, [layout, forward.results[1], layout])
+        backward = Plan(scheme.backward((0,)), [layout, forward.results[1], layout])
         backward.run([0, mask.ctypes.data, x.ctypes.data, y.ctypes.data], POOL)
         assert np.array_equal(y, x * ((x > 0) & (x < 6))), (dtype, length)
         assert fences[1].holds_only(y) and fences[2].holds_only(mask), (dtype, length)

@@ -17,7 +17,7 @@ from nonlin._backends.cpu.threads import POOL
 from nonlin._definition.formula import RUNTIME
 from nonlin._frontends.numpy_library import element_type, numpy_dtype
 from nonlin._kernels.layout import Operand
-from nonlin._kernels.saving import schemes
+from nonlin._kernels.saving import preset
 from support.cases import CASES, DTYPES
 
 _SAMPLE = ("gelu", "mish", "snake", "softplus")
@@ -72,9 +72,9 @@ def _operand(array):
 
 def _through_a_mask(x, g):
     """Only autograd asks for masks, and PyTorch may not be there."""
-    scheme = schemes(nonlin.relu6._formula.variant((RUNTIME, False)).op, (0,))["mask"]
+    scheme = preset(nonlin.relu6._formula.variant((RUNTIME, False)).op, (0,), "mask")
     (_, y), mask = _run(scheme.forward, [x])
-    return y, _run(scheme.backward, [x, mask, g])[0][1]
+    return y, _run(scheme.backward((0,)), [x, mask, g])[0][1]
 
 
 def _layout_calls(dtype):

@@ -10,9 +10,9 @@ from nonlin._checking import samples as sampling
 from nonlin._checking.measure import Sweep
 from nonlin._checking.report import Finding, Measurement, Report
 from nonlin._checking.slopes import wrong_slopes
-from nonlin._checking.subject import Subject, label
+from nonlin._checking.subject import Subject
 from nonlin._frontends.numpy_library import numpy_dtype
-from nonlin._ir.expr import Expr
+from nonlin._ir.expr import Expr, label
 from nonlin._kernels.dtypes import ACCEPTED, FLOATS
 
 

@@ -9,8 +9,8 @@ import numpy as np
 from nonlin._checking.errors import as_floats, compute_range, near_a_zero, ulps, unit
 from nonlin._checking.reference import Evaluation, evaluate
 from nonlin._checking.report import Finding, Measurement
-from nonlin._checking.subject import Subject, label
-from nonlin._ir.expr import Expr
+from nonlin._checking.subject import Subject
+from nonlin._ir.expr import Expr, label
 from nonlin._ir.text import inline
 from nonlin._ir.walk import topological
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from nonlin._checking.reference import evaluate
 from nonlin._checking.report import Finding
-from nonlin._checking.subject import Quantity, Subject, label
+from nonlin._checking.subject import Quantity, Subject
 from nonlin._ir.derivative import derivative
-from nonlin._ir.expr import TRUE, Expr, variable
+from nonlin._ir.expr import Expr, label, variable
 from nonlin._ir.walk import ANNOTATIONS, evaluated_arguments, rebuild, transform, values_only
 
 _STEP = 2.0**-32
@@ -65,8 +65,7 @@ def _against_differences(quantity: Quantity, points: Sequence[Mapping[Expr, floa
 
 
 def _from_output(subject: Subject, along: Expr, slope: Expr, points: Sequence[Any]) -> Iterator[tuple[Any, ...]]:
-    when = subject.result.args[1] if subject.result.op == "from_output" else TRUE
-    roots = values_only([when, slope, derivative(subject.result, along)])
+    roots = values_only([subject.results[0].args[1], slope, derivative(subject.results[0], along)])
     for point in points:
         here = evaluate(roots, point)
         if here[roots[0]] and _outside(here[roots[1]], here[roots[2]]):
@@ -82,10 +81,10 @@ def _finding(subject: Subject, name: str, wrong: Sequence[tuple[Any, ...]], advi
 
 def wrong_slopes(subject: Subject, domain: tuple[float, float]) -> Iterator[Finding]:
     points = list(_points(subject, domain))
-    for quantity in subject.quantities[1:]:
-        if wrong := list(_against_differences(quantity, points)):
+    for quantity in subject.quantities:
+        if quantity.order and (wrong := list(_against_differences(quantity, points))):
             yield _finding(subject, quantity.name, wrong, "if that is meant, declare it with m.surrogate")
-    pairs = subject.result.args[2:] if subject.result.op == "from_output" else ()
+    pairs = subject.results[0].args[2:] if [each.op for each in subject.results] == ["from_output"] else ()
     for along, slope in zip(pairs[::2], pairs[1::2], strict=True):
         if along in subject.point and (wrong := list(_from_output(subject, along, slope, points))):
             yield _finding(subject, f"d/d{label(along)} from the output", wrong, "see its m.from_output")

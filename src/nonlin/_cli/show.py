@@ -7,7 +7,7 @@ from nonlin._cli._naming import DTYPE_NAMES, NAME_HELP, add_settings, find
 from nonlin._ir.expr import Expr
 from nonlin._ir.text import listing
 from nonlin._ir.walk import values_only
-from nonlin._kernels.dtypes import BY_NAME, NUMBER, DType
+from nonlin._kernels.dtypes import BOOL, BY_NAME, NUMBER, DType
 from nonlin._kernels.op import Op, parts, vjp
 
 _X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
@@ -31,8 +31,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def _named(op: Op, values: Sequence[Expr]) -> dict[str, Expr]:
     names = [
-        ("y" if like is None else f"d{op.names[like]}") + (f"[half {k + 1}]" if output.op == "join" else "")
-        for output, like in zip(op.outputs, op.like, strict=True)
+        (f"d{op.names[like]}" if like is not None else f"y[{index}]" if len(op.outputs) > 1 else "y")
+        + (f"[half {k + 1}]" if output.op == "join" else "")
+        for index, (output, like) in enumerate(zip(op.outputs, op.like, strict=True))
         for k in range(len(parts(output)))
     ]
     return dict(zip(names, values, strict=True))
@@ -45,15 +46,21 @@ def _for_cpu(op: Op, dtype: DType, numbers: Sequence[int], stage: str, name: str
     from nonlin._backends.cpu.target import target_for
     from nonlin._kernels.program import program_for
 
-    program = program_for(op, dtype, (dtype,) * len(op.outputs))
+    types = tuple(op.own_type(index) or dtype for index in range(len(op.outputs)))
+    program = program_for(op, dtype, types)
     if stage == "lowered":
         return listing(_named(op, program.general))
     try:
         target = jit.host() if name is None else target_for(name, _TRIPLES[name])
     except jit.UnsupportedHostError as error:
         raise ValueError(f"{error}; name another with --target") from error
-    reads = [Port(NUMBER, uniform=True) if k in numbers else Port(dtype) for k in sorted(op.used) for _ in op.pieces(k)]
-    text = kernel_text(program, reads, [Port(dtype)] * len(program.general), target)
+    ports = {
+        k: Port(NUMBER, uniform=True) if k in numbers else Port(BOOL if k in op.booleans else dtype) for k in op.used
+    }
+    reads = [ports[k] for k in sorted(ports) for _ in op.pieces(k)]
+    text = kernel_text(
+        program, reads, [Port(each) for each, y in zip(types, op.outputs, strict=True) for _ in parts(y)], target
+    )
     return text if stage == "llvm" else jit.assembly(text, target)
 
 
@@ -65,8 +72,9 @@ def _for_gpu(op: Op, dtype: DType, numbers: Sequence[int], stage: str, target: s
 
 def run(args: argparse.Namespace) -> None:
     formula, dtype = find(args.name)._formula, BY_NAME[args.dtype]
-    variant = formula.variant(formula.usual_selectors(dict(args.settings)))
-    op = vjp(variant.op, variant.data) if args.backward else variant.op
+    values = formula.bind((), {**formula.examples, **dict(args.settings)})
+    variant = formula.variant(formula.usual_selectors(dict(args.settings)), values=values)
+    op = vjp(variant.op, variant.data, variant.op.reals) if args.backward else variant.op
     numbers = variant.op.parameters[: len(variant.op.parameters) - len(variant.draws)]
     stage = args.format or ("assembly" if args.target else "expression")
     if stage == "llvm" and args.target in _GPUS:

@@ -6,13 +6,13 @@ import functools
 import importlib
 import inspect
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nonlin._definition import handles, pickling
 from nonlin._definition.arguments import variant_of
-from nonlin._definition.calls import Call, Resolver
-from nonlin._definition.derivatives import ORDER, G, Wrt, request
+from nonlin._definition.calls import Call, Resolver, spread
+from nonlin._definition.derivatives import ORDER, G, Wrt, outs, request
 from nonlin._definition.formula import Formula
 from nonlin._definition.inlining import inlined
 from nonlin._definition.routes import Choice, by_new_route, site_of
@@ -20,7 +20,7 @@ from nonlin._frontends.keras_config import SavedByName
 from nonlin._ir.expr import FALSE, Expr
 from nonlin._ir.walk import inputs_of, substitute
 from nonlin._kernels.op import Op, derived
-from nonlin._kernels.saving import required_scheme
+from nonlin._kernels.saving import PRESETS, required_preset
 
 
 class Activation(SavedByName):
@@ -28,9 +28,9 @@ class Activation(SavedByName):
 
     A call takes the formula's arguments, and these keywords:
 
-    out        an array to write into, which is exactly an input or disjoint from all of them
+    out        an array to write into, or a tuple of them; each is exactly an input or disjoint from all of them
     precision  "high" computes in float64 and rounds once
-    save       what autograd keeps: "input", "output" or "mask"
+    save       what autograd keeps, if not the fewest bytes: "input", "output" or "mask"
     """
 
     __name__: str
@@ -83,26 +83,31 @@ class Activation(SavedByName):
                 raise TypeError(
                     f"{formula.name}: inside a formula it takes no out or save; give those to the outer call"
                 )
-            return inlined(formula, variant_of(formula, pattern, values, False), [values[k] for k in pattern.runtime])
+            variant = variant_of(formula, pattern, values, False)
+            results: Sequence[Any] = inlined(formula, variant, spread(formula, pattern, variant, values))
+            return tuple(results) if variant.several else results[0]
         call = self._resolver.resolve(values, precision)
-        frontend, op = call.frontend, call.variant.op
+        frontend, op, several = call.frontend, call.variant.op, call.variant.several
         inplace = formula.inplace is not None and bool(values[formula.inplace])
         if save is not None:
             self._check_save(op, save)
-        if inplace and (out is not None or 0 in pattern.foreign):
+        if inplace and (out is not None or 0 in pattern.foreign or 0 in dict(call.variant.vectors)):
             raise ValueError(f"{op.name}: inplace=True writes into {op.names[0]}, so it takes an array and no out")
-        if call.is_repeatable:
-            site = site_of(call, op, range(len(call.args)), args, written)
+        if inplace and several:
+            raise ValueError(f"{op.name}: inplace=True writes one result into {op.names[0]}, got a tuple of them")
+        if call.is_repeatable and (out is None or not several):
+            site = site_of(call, op, range(len(call.args)), args, written)._replace(several=several)
             if out is None:
                 site = site._replace(out=site.inputs[:1] if inplace else (), is_activation=True, save=save)
             return by_new_route(self._routes, key, given, frontend, site)
         if call.variant.draws:
             call.args.extend(self._draw(call))
         if out is None:
-            result = frontend.activate(op, call.args, save, inplace)
+            results = frontend.activate(op, call.args, save, inplace)
+            results = [each[()] for each in results] if pattern.scalar else results
         else:
-            (result,) = frontend.apply(op, call.args, (out,))
-        return result[()] if pattern.scalar and out is None else result
+            results = frontend.apply(op, call.args, outs(op, out, len(op.outputs)) if several else (out,))
+        return tuple(results) if several else results[0]
 
     def _compiled(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any], **options: Any) -> Any:
         from nonlin._definition import compiling  # it imports PyTorch
@@ -115,7 +120,8 @@ class Activation(SavedByName):
         """The gradient at the call `f(*args, **kwargs)`, given the gradient `g` of its output, in one pass.
 
         `wrt` names the arguments: a string gives an array and a tuple a tuple. The default is the data inputs. Each
-        gradient has its argument's shape, summed over the axes along which that was broadcast.
+        gradient has its argument's shape, summed over the axes along which that was broadcast. For a tuple of results
+        `g` is a tuple too, with None for those that have no gradient.
         """
         if "torch._dynamo" in sys.modules and _is_compiling():
             return self._compiled("grad", (g, *args), kwargs, wrt=wrt, out=out, precision=precision)
@@ -174,9 +180,9 @@ class Activation(SavedByName):
         return draws
 
     def _check_save(self, op: Op, save: str) -> None:
-        if save not in ("input", "output", "mask"):
+        if save not in (*PRESETS,):
             raise ValueError(f"{op.name}: save must be 'input', 'output' or 'mask', got {save!r}")
-        required_scheme(op, (0,), save)
+        required_preset(op, (0,), save)
 
 
 @derived

@@ -16,7 +16,7 @@ from nonlin._ir.expr import Expr
 
 
 class Pattern(NamedTuple):
-    """What follows from the types of a call's values alone: the formula's arguments, then any gradient."""
+    """What follows from the types of a call's values alone: the formula's arguments, then any gradients."""
 
     frontend: Frontend | None  # None inside another formula
     runtime: tuple[int, ...]  # positions of the run-time values
@@ -88,7 +88,9 @@ def variant_of(formula: Formula, pattern: Pattern, values: Sequence[Any], high: 
             raise TypeError(f"{formula.name}: {name} must be a number or an array, got {value!r}")
         selectors[k] = bool(value) if name != "dim" and isinstance(value, np.bool_ | np.integer | int) else value
     try:
-        return formula.variant(tuple(selectors), high) if pattern.frontend else formula.nested(tuple(selectors))
+        if pattern.frontend is None:
+            return formula.nested(tuple(selectors), values)
+        return formula.variant(tuple(selectors), high, values)
     except TypeError as error:
         for k in pattern.selectors:
             if values[k] is None and formula.defaults[k] is not None:

@@ -8,6 +8,8 @@ import numpy as np
 from nonlin._definition.arguments import Pattern, adopted, pattern_of, variant_of
 from nonlin._definition.formula import Formula, Variant
 from nonlin._definition.inlining import channel_uses, shaped_for_channels
+from nonlin._definition.vectors import entries_of
+from nonlin._frontends import registry
 from nonlin._frontends.base import Frontend
 
 
@@ -15,18 +17,37 @@ class Call(NamedTuple):
     formula: Formula
     frontend: Frontend
     variant: Variant
-    args: list[Any]  # the op's inputs, then any gradient
+    args: list[Any]  # the op's inputs, then any gradients
     pattern: Pattern
     values: Sequence[Any]  # as the caller gave them
+
+    @property
+    def sources(self) -> list[int]:
+        """The position among the values of each of `args`."""
+        return sources_of(self.pattern, self.variant)
 
     @property
     def is_repeatable(self) -> bool:
         """Whether another call with values of the same types could hand them to the front end as they are."""
         pattern, defaults = self.pattern, self.formula.defaults
         has_array_default = any(self.values[k] is each and hasattr(each, "shape") for k, each in enumerate(defaults))
-        needs_work = pattern.numbers or pattern.foreign or self.variant.draws or channel_uses(self.variant.op)[0]
+        variant = self.variant
+        needs_work = (
+            pattern.numbers or pattern.foreign or variant.draws or variant.vectors or channel_uses(variant.op)[0]
+        )
         options = [k for k in range(len(defaults)) if k not in pattern.runtime]
         return not (needs_work or has_array_default) and all(_is_fixed(self.values[k]) for k in options)
+
+
+def sources_of(pattern: Pattern, variant: Variant) -> list[int]:
+    lengths = dict(variant.vectors)
+    return [k for k in pattern.runtime for _ in range(lengths.get(k, 1))]
+
+
+def spread(formula: Formula, pattern: Pattern, variant: Variant, values: Sequence[Any]) -> list[Any]:
+    """The run-time values, with each vector's entries in its place."""
+    entries = {k: entries_of(values[k], f"{formula.name}: {formula.names[k]}") for k, _ in variant.vectors}
+    return [each for k in pattern.runtime for each in entries.get(k, values[k : k + 1])]
 
 
 def _is_fixed(option: Any) -> bool:
@@ -35,14 +56,14 @@ def _is_fixed(option: Any) -> bool:
 
 
 class Resolver:
-    """For the calls of one formula. `values` has one for each of its arguments, then any gradient."""
+    """For the calls of one formula. `values` has one for each of its arguments, then any gradients."""
 
     def __init__(self, formula: Formula) -> None:
         self.formula = formula
         self._patterns: dict[tuple[type, ...], Pattern] = {}
 
     def _names(self, values: Sequence[Any]) -> tuple[str, ...]:
-        return (*self.formula.names, "g")[: len(values)]
+        return (*self.formula.names, *["g"] * (len(values) - len(self.formula.names)))
 
     def pattern(self, values: Sequence[Any]) -> Pattern:
         kinds = tuple(map(type, values))
@@ -62,12 +83,27 @@ class Resolver:
         variant = pattern.variants.get(key) if is_fixed else None
         if variant is None:
             variant = variant_of(formula, pattern, values, precision == "high")
-            if is_fixed:
+            if is_fixed and not variant.vectors:
                 pattern.variants[key] = variant
-        ready = values
-        if pattern.numbers or pattern.foreign or pattern.channelwise:
-            ready = adopted(formula, pattern, values, self._names(values))
-        args = [ready[k] for k in pattern.runtime]
+        frontend, ready = pattern.frontend, values
+        if variant.vectors:
+            frontend, args = self._with_entries(pattern, variant, values)
+        else:
+            if pattern.numbers or pattern.foreign or pattern.channelwise:
+                ready = adopted(formula, pattern, values, self._names(values))
+            args = [ready[k] for k in pattern.runtime]
         if channel_uses(variant.op)[0]:
-            args = shaped_for_channels(variant.op, pattern.frontend, args)
-        return Call(formula, pattern.frontend, variant, args, pattern, values)
+            args = shaped_for_channels(variant.op, frontend, args)
+            sources = sources_of(pattern, variant)
+            read = {sources[k]: args[k] for k in variant.op.used if k < len(args)}  # an unread entry takes their shape
+            args = [arg if k in variant.op.used else read.get(sources[k], arg) for k, arg in enumerate(args)]
+        return Call(formula, frontend, variant, args, pattern, values)
+
+    def _with_entries(self, pattern: Pattern, variant: Variant, values: Sequence[Any]) -> tuple[Frontend, list[Any]]:
+        """The types of a list's entries have a say in the choice of the front end."""
+        op, values = variant.op, [float(each) if k in pattern.numbers else each for k, each in enumerate(values)]
+        frontend, args = registry.resolve(op, spread(self.formula, pattern, variant, values))
+        for k, source in enumerate(sources_of(pattern, variant)):
+            if source in pattern.channelwise and not isinstance(args[k], int | float):
+                args[k] = frontend.along_channels(args[k], args[0], f"{op.name}: {op.names[k]}")
+        return frontend, args

@@ -11,11 +11,13 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from nonlin._definition.vectors import length_of
 from nonlin._ir import primitives
-from nonlin._ir.expr import TRUE, Expr, FormulaError, real, variable
+from nonlin._ir.expr import BOOLEAN, TRUE, Expr, FormulaError, label, real, variable
 from nonlin._ir.mistakes import advice
-from nonlin._ir.tracing import MAX_OPERATIONS, Requirement, Trace, too_large, tracing
-from nonlin._ir.walk import evaluated_arguments, inputs_of, substitute, topological
+from nonlin._ir.tracing import MAX_OPERATIONS, MissingEntry, Requirement, Trace, too_large, tracing
+from nonlin._ir.walk import inputs_of, length, substitute, topological, variables
+from nonlin._kernels import dtypes
 from nonlin._kernels.op import Op
 
 RESERVED = ("out", "precision", "save", "wrt", "order")
@@ -38,20 +40,32 @@ RUNTIME = _Marker("RUNTIME")  # stands for any number or array among a call's se
 
 
 class Variant(NamedTuple):
-    """The formula traced for one choice of its strings, booleans, Nones and `dim`."""
+    """The formula traced for one choice of its strings, booleans, Nones, `dim` and vectors' lengths."""
 
     op: Op
     data: tuple[int, ...]  # positions of the data inputs among the op's inputs
     draws: tuple[tuple[Expr, Expr], ...]  # (low, high) of each random input; these are the op's last inputs
+    several: bool = False  # it returns a tuple
+    vectors: tuple[tuple[int, int], ...] = ()  # (position, length) of each argument whose entries are the op's inputs
 
 
-def _as_result(value: Any) -> Expr:
-    if not isinstance(value, Expr | numbers.Real) and not hasattr(value, "shape"):
-        raise FormulaError(f"a formula returns one expression, got {type(value).__name__}")
-    result = real(value)
-    if sum(bool(expr.args) for expr in topological([result], evaluated_arguments)) > MAX_OPERATIONS:
+def _outputs(returned: Any, trace: Trace) -> list[Expr]:
+    """A lone comparison counts as 1 or 0, as it does inside a formula. Any other condition is a boolean result."""
+    several = isinstance(returned, tuple | list)
+    outputs = []
+    for value in returned if several and returned else [returned]:
+        if not isinstance(value, Expr | numbers.Real) and not hasattr(value, "shape"):
+            raise FormulaError(f"a formula returns an expression or a tuple of them, got {type(value).__name__}")
+        is_boolean = isinstance(value, Expr) and value.is_condition and (several or _is_of_booleans(value, trace))
+        outputs.append(primitives.typed(value, dtypes.BOOL.name) if is_boolean else real(value))
+    if length(outputs) > MAX_OPERATIONS:
         raise too_large()
-    return result
+    return outputs
+
+
+def _is_of_booleans(condition: Expr, trace: Trace) -> bool:
+    terms = topological([condition], lambda expr: expr.args if expr.op in ("and", "or", "not") else ())
+    return any(term in trace.translated or term.attr == BOOLEAN for term in terms)
 
 
 def _captures(op: Op) -> bool:
@@ -143,68 +157,90 @@ class Formula:
             for position, value in enumerate(values)
         )  # fmt: skip
 
-    def variant(self, selectors: tuple[Any, ...], high: bool = False) -> Variant:
-        """`selectors` has a value for each argument: the value itself, or RUNTIME."""
-        key = (*selectors, high)
-        found = self.variants.get(key)
+    def variant(self, selectors: tuple[Any, ...], high: bool = False, values: Sequence[Any] | None = None) -> Variant:
+        """`selectors` has a value for each argument: the value itself, or RUNTIME. Of the call's `values`, by default
+        the defaults and examples, only the lengths of those that the formula indexes matter."""
+        values = self.bind((), self.examples) if values is None else values
+        key, found = self._known((*selectors, high), values)
         if found is None:
             if high:
-                plain = self.variant(selectors)
+                plain = self.variant(selectors, False, values)
                 found = plain._replace(op=replace(plain.op, high=True))
             else:
-                found = self._trace(selectors)
+                found = self._trace(selectors, values)
                 if _captures(found.op):
                     raise FormulaError(f"{self.name}: uses an argument of another formula; pass that in as an argument")
-            found = self.variants.setdefault(key, found)
+            self.variants.setdefault(key, found)
+            return self.variant(selectors, high, values)  # another thread's may be there, even for other lengths
         return found
 
-    def nested(self, selectors: tuple[Any, ...]) -> Variant:
+    def nested(self, selectors: tuple[Any, ...], values: Sequence[Any]) -> Variant:
         """For a call inside another formula, whose arguments this one may capture and may have the names of."""
-        if (found := self.variants.get((*selectors, False))) is not None:
+        if (found := self._known((*selectors, False), values)[1]) is not None:
             return found
-        apart = self._trace(selectors, f"[{next(_nested)}]")
-        return apart if _captures(apart.op) else self.variant(selectors)
+        apart = self._trace(selectors, values, f"[{next(_nested)}]")
+        lengths = [range(dict(apart.vectors).get(position, 0)) for position in range(len(values))]
+        return apart if _captures(apart.op) else self.variant(selectors, False, lengths)
 
-    def expression(self, values: Sequence[Any]) -> tuple[Expr, list[Requirement]]:
-        """Run the formula on expressions and selectors."""
-        keywords = dict(zip(self.names[self.positional :], values[self.positional :], strict=True))
+    def _known(self, key: tuple[Any, ...], values: Sequence[Any]) -> tuple[tuple[Any, ...], Variant | None]:
+        """Only a trace can tell which lengths matter. Where they are not its own, they lengthen the key."""
+        while (found := self.variants.get(key)) is not None:
+            lengths = tuple((position, self._length(position, values)) for position, _ in found.vectors)
+            if lengths == found.vectors:
+                break
+            key += lengths
+        return key, found
+
+    def _length(self, position: int, values: Sequence[Any]) -> int:
+        value = values[position]
+        return length_of(None if value is MISSING else value, f"{self.name}: {self.names[position]}")
+
+    def _run(self, symbols: Sequence[Any], trace: Trace) -> tuple[list[Expr], bool]:
+        """The function's results for expressions and selectors, and whether they are a tuple."""
+        keywords = dict(zip(self.names[self.positional :], symbols[self.positional :], strict=True))
         try:
-            with tracing(trace := Trace()):
-                result = _as_result(self.function(*values[: self.positional], **keywords))
+            with tracing(trace):
+                returned = self.function(*symbols[: self.positional], **keywords)
+                return _outputs(returned, trace), isinstance(returned, tuple | list)
+        except MissingEntry as error:
+            raise MissingEntry(f"{self.name}: {error}").with_traceback(error.__traceback__) from None
         except (TypeError, ValueError, AttributeError, RecursionError) as error:
             if (explanation := _explained(error)) is None:
                 raise
             prefix = "" if f"{self.name}: " in explanation else f"{self.name}: "
             raise FormulaError(prefix + explanation).with_traceback(error.__traceback__) from None
-        return result, trace.requirements
 
-    def _trace(self, selectors: Sequence[Any], suffix: str = "") -> Variant:
-        pairs = zip(self.names, selectors, strict=True)
-        values = [variable(name + suffix) if each is RUNTIME else each for name, each in pairs]
+    def _trace(self, selectors: Sequence[Any], values: Sequence[Any], suffix: str = "") -> Variant:
+        own = {variable(self.names[k] + suffix): k for k, each in enumerate(selectors) if each is RUNTIME}
+        symbols = [*(dict(enumerate(selectors)) | {k: leaf for leaf, k in own.items()}).values()]
         first_draw = primitives.uniform(0, 1).attr  # any before it are captured
-        inputs = [value for value in values if isinstance(value, Expr)]
-        data = tuple(range(sum(each is RUNTIME for each in selectors[: self.data_count])))
-        result, requirements = self.expression(values)
+        trace = Trace(lambda leaf: self._length(own[leaf], values) if leaf in own else None)
+        outputs, several = self._run(symbols, trace)
+        for leaf in trace.vectors.keys() & variables(outputs):
+            raise FormulaError(f"{self.name}: {label(leaf)} is indexed, so it cannot be used as a whole too")
+        inputs = [each for leaf in own for each in trace.vectors.get(leaf, [leaf])]
+        data = tuple(range(sum(len(trace.vectors.get(leaf, [leaf])) for leaf in own if own[leaf] < self.data_count)))
 
-        draws = [expr for expr in topological([result]) if expr.op == "uniform" and expr.attr > first_draw]
+        draws = [expr for expr in topological(outputs) if expr.op == "uniform" and expr.attr > first_draw]
         random = {expr: variable(f"slopes{suffix}[{k}]") for k, expr in enumerate(draws)}
-        (result,) = substitute([result], random)
+        outputs = substitute(outputs, random)
         inputs += random.values()
         op = Op(
             self.name,
             tuple(inputs),
-            (result,),
-            like=(None,),
-            axes=self._packed_axes(inputs, result),
+            tuple(outputs),
+            like=(None,) * len(outputs),
+            axes=self._packed_axes(inputs, outputs),
             parameters=tuple(range(len(data), len(inputs))),
-            requirements=tuple(self._checkable(requirements, inputs[len(data) :])),
+            requirements=tuple(self._checkable(trace.requirements, inputs[len(data) :])),
             integers=self.integers,
             save=self.save,
         )
-        return Variant(op, data, tuple((expr.args[0], expr.args[1]) for expr in random))
+        vectors = tuple((own[leaf], len(entries)) for leaf, entries in trace.vectors.items())
+        return Variant(op, data, tuple((expr.args[0], expr.args[1]) for expr in random), several, vectors)
 
-    def _packed_axes(self, inputs: Sequence[Expr], result: Expr) -> tuple[int | None, ...]:
-        leaves = inputs_of([result])
+    def _packed_axes(self, inputs: Sequence[Expr], outputs: Sequence[Expr]) -> tuple[int | None, ...]:
+        leaves = inputs_of(outputs)
         axes = {(leaf.args[0], leaf.attr[1]) for leaf in leaves if leaf.op == "half"}
         if len(axes) > 1 or any(packed is not inputs[0] or packed in set(leaves) for packed, _ in axes):
             raise FormulaError(f"{self.name}: m.halves splits the first argument, once, and nothing else may use it")

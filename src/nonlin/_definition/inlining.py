@@ -16,20 +16,23 @@ Positions = tuple[int, ...]
 Uses = tuple[list[tuple[Positions, Positions]], Positions]
 
 
-def inlined(formula: Formula, variant: Variant, args: Sequence[Any]) -> Expr:
+def inlined(formula: Formula, variant: Variant, args: Sequence[Any]) -> list[Expr]:
     """The trace is on variables of its own, so that what it declares about one argument cannot touch another that
     happens to be built from it."""
     op = variant.op
     given = dict(zip(op.inputs, map(real, args), strict=False))
     for name, each in zip(op.names, op.inputs, strict=True):
-        if name in formula.channelwise and each in given and given[each].op != "const":
+        if name.partition("[")[0] in formula.channelwise and each in given and given[each].op != "const":
             given[each] = primitives.along_channels(given[each], given[op.inputs[0]])
     for draw, bounds in zip(op.inputs[len(given) :], variant.draws, strict=True):
         given[draw] = primitives.uniform(*substitute(bounds, given))
     results, requirements = applied(op, given)
     for requirement in requirements:
         tracing.require(*requirement)
-    return results[0]
+    for index in set(range(len(results))).difference(op.reals):
+        results[index] = results[index].args[0] != 0
+        tracing.current(formula.name).translated.add(results[index])
+    return results
 
 
 def _is_marked(expr: Expr) -> bool:

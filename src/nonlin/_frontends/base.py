@@ -7,8 +7,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from nonlin._kernels.layout import Operand
-from nonlin._kernels.op import Op
+from nonlin._kernels.op import Op, led_by, swapped
 
 Function = Callable[..., Any]
 
@@ -72,6 +74,14 @@ def flat_results(site: Site, values: Sequence[Any]) -> list[int]:
     return [j for j, model in models.items() if len(getattr(model, "shape", ())) == 1]
 
 
+def led_by_floats(op: Op, args: Sequence[Any]) -> tuple[Op, Sequence[Any]]:
+    """A boolean tensor has no dtype to give to the results, so it changes places with the first that has."""
+    if op.axes[0] is not None or "bool" not in str(args[0].dtype):
+        return op, args
+    position = next((k for k, arg in enumerate(args) if "float" in str(getattr(arg, "dtype", ""))), 0)
+    return (led_by(op, position), swapped(args, position)) if position else (op, args)
+
+
 class Frontend(ABC):
     """`args` has a value for each of the op's inputs: an array of this library, or a Python number.
 
@@ -89,9 +99,9 @@ class Frontend(ABC):
     def apply(self, op: Op, args: Sequence[Any], out: Sequence[Any] = ()) -> Sequence[Any]:
         """The op's results, differentiable if the library has autodiff. `out` is empty or has one array for each."""
 
-    def activate(self, op: Op, args: Sequence[Any], save: str | None = None, inplace: bool = False) -> Any:
-        """An activation's one result. `save` says what autodiff is to keep."""
-        return self.apply(op, args, args[:1] if inplace else ())[0]
+    def activate(self, op: Op, args: Sequence[Any], save: str | None = None, inplace: bool = False) -> Sequence[Any]:
+        """An activation's results. `save` says what autodiff is to keep."""
+        return self.apply(op, args, args[:1] if inplace else ())
 
     def prepare(self, site: Site) -> Function:
         """The calls at a site, as a function of their values. The first and all later ones go straight to it."""
@@ -100,7 +110,7 @@ class Frontend(ABC):
     def _unprepared(self, site: Site, *values: Any) -> Any:
         args = self.arguments(site, values)
         if site.is_activation:
-            return self.activate(site.op, args, site.save, bool(site.out))
+            return self.answer(site, values, self.activate(site.op, args, site.save, bool(site.out)))
         return self.answer(site, values, self.apply(site.op, args, site.targets(values)))
 
     def arguments(self, site: Site, values: Sequence[Any]) -> list[Any]:
@@ -130,6 +140,19 @@ class Frontend(ABC):
 
     def shape(self, array: Any) -> tuple[int, ...]:
         return tuple(array.shape)
+
+    def length(self, array: Any) -> int | None:
+        """That of the first axis, if there is one and it is known."""
+        shape = self.shape(array)
+        return None if not shape or shape[0] is None or shape[0] != shape[0] else int(shape[0])
+
+    def unstack(self, array: Any) -> Sequence[Any]:
+        """The entries along the first axis, through which autodiff leads back to the array."""
+        return [array[index, ...] for index in range(array.shape[0])]
+
+    def stack(self, entries: Sequence[Any], model: Any) -> Any:
+        """The reverse of `unstack` for the array or list `model`."""
+        return np.stack(entries)
 
     def along_channels(self, array: Any, x: Any, label: str) -> Any:
         """A channelwise parameter, shaped to broadcast. PyTorch's rule for prelu: a 1-D one runs along axis 1 of x."""

@@ -14,7 +14,7 @@ from nonlin._frontends.numpy_library import NUMPY
 from nonlin._frontends.numpy_subclasses import is_masked
 from nonlin._kernels import dtypes
 from nonlin._kernels.dtypes import DType
-from nonlin._kernels.layout import result_type
+from nonlin._kernels.layout import check_boolean, result_type
 from nonlin._kernels.op import Op
 
 
@@ -56,10 +56,12 @@ def tensor_type(op: Op, names: Sequence[str | None]) -> DType:
     """The result's dtype, given the name of each array's. A tensor of integers is never promoted to floats."""
     for position, given in enumerate(names):
         dtype = dtypes.BY_NAME.get(given) if given else dtypes.NUMBER
-        if dtype is None or (position == 0 and result_type(op, dtype) is not dtype):
+        is_logic = dtype is dtypes.BOOL and not op.reals and position in op.booleans
+        if dtype is None or (position == 0 and result_type(op, dtype) is not dtype and not is_logic):
             accepted = f"{dtypes.ACCEPTED}, or an integer one" if op.integers or position else dtypes.ACCEPTED
             raise TypeError(f"{op.name}: {op.names[position]} must have dtype {accepted}, got {given}")
-    return dtypes.BY_NAME[str(names[0])]
+        check_boolean(op, position, dtype)
+    return result_type(op, dtypes.BY_NAME[str(names[0])])
 
 
 def check_parameters(op: Op, args: Sequence[Any], result: DType, read: Callable[[Any], Any]) -> None:

@@ -17,12 +17,14 @@ from jax.custom_derivatives import SymbolicZero
 from nonlin._backends.portable import Evaluation, Library
 from nonlin._backends.portable.evaluate import Interpreter, as_bound
 from nonlin._backends.portable.library import upper_half_mask
+from nonlin._frontends.base import led_by_floats
 from nonlin._frontends.immutable import ImmutableFrontend, as_tensor_data, check_parameters, tensor_type
 from nonlin._frontends.numpy_library import numpy_dtype
 from nonlin._ir.derivative import derivative, flattened_by, product
 from nonlin._ir.expr import FALSE, ZERO, Expr, variable
 from nonlin._kernels import dtypes
 from nonlin._kernels.dtypes import DType
+from nonlin._kernels.layout import result_type
 from nonlin._kernels.op import Op, derived
 
 
@@ -99,7 +101,7 @@ def _function(op: Op, numbers: tuple[int, ...]) -> Callable[..., Sequence[Any]]:
     constants = [op.inputs[position] for position in numbers if position in op.parameters]
 
     def run(*given: Any) -> list[Any]:
-        compute = dtypes.compute_type(JAX.dtype_of(given[0]), high=op.high)
+        compute = dtypes.compute_type(result_type(op, JAX.dtype_of(given[0])), high=op.high)
         args = [JAX.cast(arg, compute) if position in numbers else arg for position, arg in enumerate(given)]
         call = Evaluation(op, args, JAX)
         inputs = call.inputs(range(len(args)))
@@ -137,6 +139,8 @@ class JaxFrontend(ImmutableFrontend):
 
     def compute(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
         names = tuple([None if isinstance(arg, int | float) else _name(arg.dtype) for arg in args])
+        if names[0] == "bool" and (led := led_by_floats(op, args))[0] is not op:
+            return self.compute(*led)
         result, function = _prepared(op, names)
         if op.high and result.kind == "float" and not jax.config.read("jax_enable_x64"):
             raise ValueError(
@@ -145,6 +149,9 @@ class JaxFrontend(ImmutableFrontend):
             )
         check_parameters(op, args, result, _on_host)
         return function(*[arg if name else _scalar(arg, result) for arg, name in zip(args, names, strict=True)])
+
+    def stack(self, entries: Sequence[Any], model: Any) -> Any:
+        return jnp.stack(entries)
 
 
 FRONTEND = JaxFrontend()

@@ -25,12 +25,18 @@ class KerasFrontend(Frontend):
         frontend, tensors = registry.resolve(op, [*map(_tensor, args)])
         return frontend.apply(op, tensors, out)
 
-    def activate(self, op: Op, args: Sequence[Any], save: str | None = None, inplace: bool = False) -> Any:
+    def activate(self, op: Op, args: Sequence[Any], save: str | None = None, inplace: bool = False) -> Sequence[Any]:
         frontend, tensors = registry.resolve(op, [*map(_tensor, args)])
         return frontend.activate(op, tensors, save, inplace)
 
     def uniform(self, op: Op, x: Any, low: Any, high: Any) -> Any:
         return _tensor(low) + (_tensor(high) - _tensor(low)) * keras.random.uniform(keras.ops.shape(x))
+
+    def unstack(self, array: Any) -> Sequence[Any]:
+        return list(keras.ops.unstack(array))
+
+    def stack(self, entries: Sequence[Any], model: Any) -> Any:
+        return keras.ops.stack(entries)
 
     def reshape(self, array: Any, shape: tuple[int, ...]) -> Any:
         return keras.ops.reshape(array, shape)

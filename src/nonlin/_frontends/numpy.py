@@ -20,7 +20,7 @@ from nonlin._frontends.plans import remember, remember_in
 from nonlin._frontends.shortcuts import Arrays, Lines, add_launch, add_results, answer, listed, subjects
 from nonlin._kernels import dtypes
 from nonlin._kernels.aliasing import Aliasing
-from nonlin._kernels.layout import NUMBER, Operand, axis_order, check_out, results_of
+from nonlin._kernels.layout import NUMBER, Operand, axis_order, check_boolean, check_out, result_type, results_of
 from nonlin._kernels.op import Op
 
 # An array's data pointer follows the object header in NumPy's stable ABI. `array.ctypes.data` takes ten times as long.
@@ -69,7 +69,13 @@ def _check_writable(op: Op, out: Sequence[Any]) -> None:
 
 def _layouts(op: Op, args: Sequence[Any], out: Sequence[Any]) -> tuple[list[Operand], list[Operand]]:
     operands = [_operand(arg, f"{op.name}: {name}") for name, arg in zip(op.names, args, strict=True)]
+    for position, operand in enumerate(operands):
+        check_boolean(op, position, operand.dtype)
     return operands, [_operand(array, f"{op.name}: out") for array in out]
+
+
+def _is_wide(op: Op, args: Sequence[Any]) -> bool:
+    return result_type(op, element_type(args[0].dtype, op.name)) is dtypes.FLOAT64
 
 
 def _is_swapped(value: Any) -> bool:
@@ -126,7 +132,7 @@ class NumPyFrontend(Frontend):
             found = remember(op, key, (plan, *map(_allocator, plan.results)))
         plan, *allocators = found
         if op.requirements:
-            requirements.check(op, args, plan.results[0].dtype is dtypes.FLOAT64, NUMPY)
+            requirements.check(op, args, _is_wide(op, args), NUMPY)
         results = out or [allocate() for allocate in allocators]
         values = _addresses((*args, *results))
         if out:
@@ -173,7 +179,7 @@ class NumPyFrontend(Frontend):
             reusable = _is_swapped(args[0]) and layouts == [_operand(native[0], op.name)]
             results = self.apply(op, native, native[:1] if reusable else ())
         else:
-            requirements.check(op, native, layouts[0].dtype is dtypes.FLOAT64, NUMPY)
+            requirements.check(op, native, _is_wide(op, args), NUMPY)
             with np.errstate(all="ignore"):
                 values = portable.evaluate(op, native, NUMPY)
             results = [_allocator(layout)() for layout in layouts]

@@ -128,6 +128,15 @@ class PandasFrontend(ImmutableFrontend):
         draws = numpy.FRONTEND.uniform(op, x, 0.0, 1.0)
         return low + (high - low) * (_labelled(draws, x) if _is_labelled(x) else draws)
 
+    def unstack(self, array: Any) -> Sequence[Any]:
+        """The rows of a DataFrame keep its columns' labels."""
+        if array.ndim == 1:
+            return super().unstack(_array(array, "a coefficient vector"))
+        return [array.iloc[index] for index in range(len(array))]
+
+    def stack(self, entries: Sequence[Any], model: Any) -> Any:
+        return _labelled(np.stack(entries), model) if _is_labelled(model) else np.stack(entries)
+
     def reshape(self, array: Any, shape: tuple[int, ...]) -> Any:
         return array if _is_labelled(array) else array.reshape(shape)
 

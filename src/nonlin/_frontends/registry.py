@@ -31,6 +31,7 @@ ENTRIES = [
     Entry("dask.array", ("Array",), "nonlin._frontends.dask"),
     Entry("numpy", ("ndarray",), "nonlin._frontends.numpy"),
 ]
+_LITERALS = (int, float, np.generic, list, tuple)
 SUPPORTED = (
     "a NumPy array, a PyTorch tensor, a JAX array, a TensorFlow tensor, a Keras variable, a Dask array, "
     "an xarray DataArray or Dataset, a pandas Series or DataFrame, a list or a number"
@@ -63,23 +64,24 @@ def frontend_at(rank: int) -> Frontend:
 
 
 def _rank(value: Any, label: str) -> int:
-    rank = rank_of(np.ndarray if isinstance(value, int | float | np.generic) else type(value))
+    rank = rank_of(np.ndarray if isinstance(value, _LITERALS) else type(value))
     if rank is None:
         raise TypeError(f"{label} must be or hold {SUPPORTED}, got {type(value).__name__}")
     return rank
 
 
-def frontend_of(array: Any, label: str) -> Frontend:
-    return frontend_at(_rank(array, label))
+def frontend_of(array: Any, label: str, *others: Any) -> Frontend:
+    """The one that would get a call on these."""
+    return frontend_at(min(_rank(each, label) for each in (array, *others)))
 
 
 def resolve(op: Op, args: Sequence[Any]) -> tuple[Frontend, list[Any]]:
     """For arrays that another front end has unwrapped: their own front end, and the arguments as it takes them."""
-    labels = [f"{op.name}: {name}" for name in op.names]
+    labels = [f"{op.name}: {name}" for name in (*op.names, *["g"] * len(args))]
     ranks = {k: _rank(arg, labels[k]) for k, arg in enumerate(args) if k == 0 or type(arg) not in (int, float)}
     first = min(ranks, key=ranks.__getitem__)
     frontend, ready = frontend_at(ranks[first]), list(args)
     for k, rank in ranks.items():
-        if rank != ranks[first] or isinstance(args[k], int | float | np.generic):
+        if rank != ranks[first] or isinstance(args[k], _LITERALS):
             ready[k] = frontend.adopt(args[k], args[first], labels[k])
     return frontend, ready

@@ -13,6 +13,7 @@ import tensorflow as tf
 from nonlin._backends.portable import Library, evaluate
 from nonlin._backends.portable.library import upper_half_mask
 from nonlin._frontends import numpy
+from nonlin._frontends.base import led_by_floats
 from nonlin._frontends.immutable import ImmutableFrontend, as_tensor_data, check_parameters, tensor_type
 from nonlin._frontends.numpy_library import NUMPY
 from nonlin._kernels import dtypes
@@ -109,7 +110,7 @@ def _values(op: Op, args: Sequence[Any]) -> Sequence[Any]:
 
 def _differentiable(op: Op, args: Sequence[Any]) -> Sequence[Any]:
     wrt = tuple(position for position, arg in enumerate(args) if not _is_number(arg) and arg.dtype.is_floating)
-    if 0 not in wrt:
+    if 0 not in wrt or not op.reals:
         return _values(op, args)
 
     def activation(*tensors: Any) -> tuple[Sequence[Any], Any]:
@@ -117,7 +118,7 @@ def _differentiable(op: Op, args: Sequence[Any]) -> Sequence[Any]:
         inputs = [watched.get(position, arg) for position, arg in enumerate(args)]
 
         def gradient(*upstream: Any) -> Sequence[Any]:
-            given = tuple(index for index, g in enumerate(upstream) if g is not None)
+            given = tuple(index for index in op.reals if upstream[index] is not None)
             dense = [tf.convert_to_tensor(upstream[index]) for index in given]  # a gather's gradient is sparse
             return _differentiable(vjp(op, wrt, given), [*inputs, *dense]) if given else [None] * len(wrt)
 
@@ -133,7 +134,7 @@ class TensorFlowFrontend(ImmutableFrontend):
         return tf.convert_to_tensor(as_tensor_data(value, label, self, wide=like.dtype == tf.float64))
 
     def compute(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
-        args = [arg if _is_number(arg) else tf.convert_to_tensor(arg) for arg in args]
+        op, args = led_by_floats(op, [arg if _is_number(arg) else tf.convert_to_tensor(arg) for arg in args])
         result = tensor_type(op, [None if _is_number(arg) else arg.dtype.name for arg in args])
         check_parameters(op, args, result, _on_host)
         return _differentiable(op, args)
@@ -145,6 +146,12 @@ class TensorFlowFrontend(ImmutableFrontend):
 
     def reshape(self, array: Any, shape: tuple[int, ...]) -> Any:
         return tf.reshape(array, shape)
+
+    def unstack(self, array: Any) -> Sequence[Any]:
+        return list(tf.unstack(array))
+
+    def stack(self, entries: Sequence[Any], model: Any) -> Any:
+        return tf.stack(entries)
 
     def along_channels(self, array: Any, x: Any, label: str) -> Any:
         if array.shape.rank is None or (array.shape.rank == 1 and x.shape.rank is None):

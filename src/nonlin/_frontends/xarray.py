@@ -171,6 +171,19 @@ class XarrayFrontend(Frontend):
         draws = registry.frontend_of(data, f"{op.name}: {op.names[0]}").uniform(op, data, 0.0, 1.0)
         return low + (high - low) * (_with_data(x, draws) if _is_labelled(x) else draws)
 
+    def length(self, array: Any) -> int | None:
+        return None if isinstance(array, xr.Dataset) else super().length(array)
+
+    def unstack(self, array: Any) -> Sequence[Any]:
+        first = array.dims[0]
+        along = [name for name, each in getattr(array, "coords", {}).items() if first in each.dims]
+        return [*(array.drop_vars(along) if along else array)]
+
+    def stack(self, entries: Sequence[Any], model: Any) -> Any:
+        data = [each.data if _is_labelled(each) else each for each in entries]
+        stacked = registry.frontend_of(data[0], "a gradient").stack(data, model)
+        return _with_data(model, stacked) if _is_labelled(model) else stacked
+
     def reshape(self, array: Any, shape: tuple[int, ...]) -> Any:
         return array if isinstance(array, xr.DataArray | xr.Variable | xr.Dataset) else array.reshape(shape)
 

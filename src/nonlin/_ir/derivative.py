@@ -174,7 +174,7 @@ def derivative(root: Expr, wrt: Expr) -> Expr:
         match expr.op:
             case "select":
                 return select(expr.args[0], *tangents)
-            case "surrogate" | "from_output" | "when_narrow":
+            case "surrogate" | "from_output" | "when_narrow" | "typed":
                 return tangents[0]
             case "declared":
                 return total(tangents[0], *map(product, expr.args[2::2], tangents[1:]))

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import numbers
 import operator
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
@@ -34,6 +35,9 @@ class Tracer(Protocol):
 
     def step(self) -> None:
         """Called for each node that is asked for."""
+
+    def entries(self, vector: Expr) -> Sequence[Expr]:
+        """Those along the first axis of an argument, or of an expression of one argument."""
 
 
 TRACE: ContextVar[Tracer | None] = ContextVar("trace", default=None)
@@ -129,6 +133,20 @@ class Expr(Symbolic):
     def __invert__(self) -> Expr:
         return apply("not", self)
 
+    def __getitem__(self, index: int | slice) -> Any:
+        if not isinstance(index, slice | numbers.Integral) or _is_boolean(index):
+            raise FormulaError(
+                "an argument takes a whole number as an index, along its first axis, as in c[0]; "
+                "slice an array before the call, and write m.where(x > 0, a, b) for a mask"
+            )
+        return _entries(self)[index]
+
+    def __len__(self) -> int:
+        return len(_entries(self))
+
+    def __iter__(self) -> Iterator[Expr]:
+        return iter(_entries(self))
+
     __rand__ = __and__
     __ror__ = __or__
     __hash__ = object.__hash__
@@ -159,6 +177,12 @@ class Expr(Symbolic):
 
 
 Real: TypeAlias = Expr | float | Fraction
+
+
+def _entries(vector: Expr) -> Sequence[Expr]:
+    if (trace := TRACE.get()) is None:
+        raise FormulaError("an expression has entries only inside a formula under @nonlin.activation")
+    return trace.entries(vector)
 
 
 def node(op: str, args: tuple[Expr, ...] = (), attr: Any = None) -> Expr:
@@ -205,6 +229,16 @@ def const(value: Number) -> Expr:
 
 def variable(name: str) -> Expr:
     return node("var", attr=name)
+
+
+def entry(vector: Expr, index: int) -> Expr:
+    """The variable for one entry of a coefficient vector."""
+    return variable(f"{vector.attr}[#{index}]")
+
+
+def label(leaf: Expr) -> str:
+    """What people call an input. Brackets in its name keep it apart from others, and only an entry's are shown."""
+    return re.sub(r"\[[^#][^]]*]|#", "", str(leaf.attr))
 
 
 def flag(name: str) -> Expr:

@@ -78,6 +78,11 @@ def rounded(x: Real, dtype: str) -> Expr:
     return apply("stored", x, attr=dtype)
 
 
+def typed(output: Real, dtype: str) -> Expr:
+    """An op's output, in an array of the type of this name. A condition may be a "bool"."""
+    return apply("typed", output, attr=dtype)
+
+
 def stop(value: Real) -> Expr:
     """`value`, with derivative 0"""
     return apply("stop", value)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from nonlin._ir.expr import ONE, Expr
+from nonlin._ir.expr import ONE, Expr, label
 from nonlin._ir.primitives import SCALED
 from nonlin._ir.walk import topological
 
@@ -20,7 +20,7 @@ def _spell(expr: Expr, args: list[str]) -> str:
     if expr.op == "const":
         return repr(float(expr.attr)).removesuffix(".0")
     if not args:
-        return hex(expr.attr) if expr.op == "bits" else str(expr.attr).partition("[")[0]
+        return hex(expr.attr) if expr.op == "bits" else label(expr)
     if expr.op in _INFIX:
         return f"({args[0]} {_INFIX[expr.op]} {args[1]})"
     if expr.op in _PREFIX:

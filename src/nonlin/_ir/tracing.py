@@ -1,12 +1,13 @@
 """What a formula declares on the side while it is being traced."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from nonlin._ir.expr import TRACE, Expr, FormulaError
+from nonlin._ir.expr import TRACE, Expr, FormulaError, entry
 from nonlin._ir.foreign import operations
+from nonlin._ir.walk import substitute, variables
 
 MAX_OPERATIONS = 1000
 _MAX_STEPS = 50 * MAX_OPERATIONS  # constants, repeats and declared slopes take steps but are no operations
@@ -26,10 +27,33 @@ def too_large() -> FormulaError:
     )
 
 
-class Trace:
-    """One run of a formula's function."""
+class _Entries(Sequence[Expr]):
+    """Not a tuple, whose + and * would not mean what an array's do."""
 
-    def __init__(self) -> None:
+    def __init__(self, entries: Sequence[Expr]) -> None:
+        self._entries = entries
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return _Entries(self._entries[index])
+        if not -len(self) <= index < len(self):
+            raise MissingEntry(f"entry {index} is asked of a vector that has {len(self)} along its first axis")
+        return self._entries[index]
+
+
+class MissingEntry(IndexError, ValueError):
+    """A coefficient vector is shorter than its formula needs."""
+
+
+class Trace:
+    """One run of a formula's function. `length` gives that of an argument's first axis, or None for a stranger."""
+
+    def __init__(self, length: Callable[[Expr], int | None] = lambda _: None) -> None:
+        self._length, self._outer = length, TRACE.get()
+        self.vectors: dict[Expr, list[Expr]] = {}  # the arguments that were indexed, with their entries
         self.requirements: list[Requirement] = []
         self.translated: set[Expr] = set()  # what calls of PyTorch and NumPy have returned
         self.number: Callable[[Any], float | None] = lambda _: None
@@ -40,6 +64,16 @@ class Trace:
         self._steps += 1
         if self._steps > _MAX_STEPS:
             raise too_large()
+
+    def entries(self, vector: Expr) -> Sequence[Expr]:
+        leaves = variables([vector])
+        if len(leaves) == 1 and leaves[0] not in self.vectors and (length := self._length(leaves[0])) is not None:
+            self.vectors[leaves[0]] = [entry(leaves[0], index) for index in range(length)]
+        if len(leaves) == 1 and leaves[0] in self.vectors:
+            return _Entries([substitute([vector], {leaves[0]: each})[0] for each in self.vectors[leaves[0]]])
+        if self._outer is None:
+            raise FormulaError("only an argument can be indexed, and only once: write c[0] * x, not (c * x)[0]")
+        return self._outer.entries(vector)
 
 
 @contextmanager

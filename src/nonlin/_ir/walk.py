@@ -8,8 +8,8 @@ from nonlin._ir.expr import Expr, apply, node, select
 T = TypeVar("T")
 Children = Callable[[Expr], Sequence[Expr]]
 
-# These evaluate to their first argument. The others only say how to differentiate it, or how to compute it for less.
-ANNOTATIONS = frozenset({"stop", "declared", "surrogate", "from_output", "when_narrow"})
+# These evaluate to their first argument. The others only say how to differentiate it, compute it or store it.
+ANNOTATIONS = frozenset({"stop", "declared", "surrogate", "from_output", "when_narrow", "typed"})
 # A `half` is a leaf to everything but the code that finds the packed array behind it.
 INPUTS = frozenset({"var", "flag", "half"})
 

@@ -14,6 +14,7 @@ BFLOAT16 = DType("bfloat16", 2, "float")
 FLOAT32 = DType("float32", 4, "float")
 FLOAT64 = DType("float64", 8, "float")
 NUMBER = DType("number", 8, "number")  # a Python number, passed by value as a float64
+BOOL = DType("bool", 1, "uint")
 MASK = DType("mask", 1, "mask")  # one bit for each element of the result, in its memory order, low bit first
 
 FLOATS = (FLOAT16, BFLOAT16, FLOAT32, FLOAT64)
@@ -21,7 +22,7 @@ INTEGERS = (
     *(DType(f"int{8 * size}", size, "int") for size in (1, 2, 4, 8)),
     *(DType(f"uint{8 * size}", size, "uint") for size in (1, 2, 4, 8)),
 )
-BY_NAME = {dtype.name: dtype for dtype in (*FLOATS, *INTEGERS, DType("bool", 1, "uint"))}
+BY_NAME = {dtype.name: dtype for dtype in (*FLOATS, *INTEGERS, BOOL)}
 ACCEPTED = "float16, bfloat16, float32 or float64"
 
 

@@ -120,7 +120,18 @@ def _accesses(source: int, operand: Operand, axis: int | None, shape: Shape) -> 
 
 def result_type(op: Op, lead: DType) -> DType:
     """The dtype of the activation's result, given that of its first input."""
+    if lead is dtypes.BOOL and not op.reals and 0 in op.booleans:
+        return dtypes.FLOAT32
     return lead if lead.kind == "float" or (op.integers and lead in dtypes.INTEGERS) else dtypes.FLOAT64
+
+
+def check_boolean(op: Op, position: int, dtype: DType) -> None:
+    """~ and & would mean something else for integers, and for floats they come of a missing parenthesis."""
+    if position in op.booleans and dtype not in (dtypes.BOOL, dtypes.NUMBER):
+        raise TypeError(
+            f"{op.name}: {op.names[position]} serves as a condition, so it must be boolean, got {dtype.name}; "
+            "& and | bind tighter than >, so write (x > 0) & (y < 1)"
+        )
 
 
 def output_type(op: Op, result: DType, like: DType) -> DType:
@@ -141,7 +152,7 @@ def results_of(op: Op, operands: Sequence[Operand]) -> list[Operand]:
             if axis is not None:
                 axis = axis % len(lead.shape) - len(lead.shape)
                 full = _resized(shape, axis, 2 * shape[axis])
-            results.append(_like(lead, dtype, full))
+            results.append(_like(lead, op.own_type(index) or dtype, full))
         else:
             model = operands[like]
             results.append(_like(model, output_type(op, dtype, model.dtype), model.shape))

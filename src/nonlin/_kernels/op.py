@@ -9,12 +9,15 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from nonlin._ir import primitives
 from nonlin._ir.derivative import derivative, flattened_by, product, total
-from nonlin._ir.expr import FALSE, Expr, node, select, variable
+from nonlin._ir.expr import BOOLEAN, FALSE, Expr, label, node, select, variable
 from nonlin._ir.tracing import Requirement
-from nonlin._ir.walk import inputs_of, topological
+from nonlin._ir.walk import inputs_of, topological, transform
+from nonlin._kernels import dtypes
+from nonlin._kernels.dtypes import DType
 
 P = ParamSpec("P")
 T = TypeVar("T")
+_ABSENT: Any = object()
 
 
 def derived(make: Callable[Concatenate[Op, P], T]) -> Callable[Concatenate[Op, P], T]:
@@ -23,8 +26,8 @@ def derived(make: Callable[Concatenate[Op, P], T]) -> Callable[Concatenate[Op, P
     @wraps(make)
     def cached(op: Op, /, *args: P.args, **kwargs: P.kwargs) -> T:
         key = (make, args, *kwargs.items())
-        found: T | None = op.cache.get(key)
-        return op.cache.setdefault(key, make(op, *args, **kwargs)) if found is None else found
+        found: T = op.cache.get(key, _ABSENT)
+        return op.cache.setdefault(key, make(op, *args, **kwargs)) if found is _ABSENT else found
 
     return cached
 
@@ -49,7 +52,7 @@ class Op:
     Output j has the broadcast shape and the first input's dtype, unless `like[j]` is an input's position: then it has
     that input's shape and dtype, and is summed over the axes along which that input was broadcast. An input that is
     read through `half` nodes is packed, and an output that is a `join` is packed along the same axis. An output that
-    is a condition is a bit mask.
+    is a condition is a bit mask, and one that is `typed` has that dtype.
     """
 
     name: str
@@ -69,13 +72,29 @@ class Op:
     @cached_property
     def names(self) -> tuple[str, ...]:
         """The inputs' names, as errors give them."""
-        return tuple(each.attr.partition("[")[0] for each in self.inputs)
+        return tuple(map(label, self.inputs))
 
     @cached_property
     def used(self) -> frozenset[int]:
         """Positions of the inputs whose values are read. Of the others only the layout matters."""
         read = set(topological(inputs_of(self.outputs)))
         return frozenset(position for position, each in enumerate(self.inputs) if each in read)
+
+    @cached_property
+    def booleans(self) -> frozenset[int]:
+        """Positions of the inputs that serve as conditions."""
+        tested = {expr.args[0] for expr in topological(self.outputs) if expr.op == "ne" and expr.attr == BOOLEAN}
+        return frozenset(position for position, each in enumerate(self.inputs) if each in tested)
+
+    @cached_property
+    def reals(self) -> tuple[int, ...]:
+        """Indices of the outputs that have derivatives."""
+        pairs = enumerate(self.outputs)
+        return tuple(k for k, output in pairs if not output.is_condition and self.own_type(k) is not dtypes.BOOL)
+
+    def own_type(self, index: int) -> DType | None:
+        output = self.outputs[index]
+        return dtypes.BY_NAME[output.attr] if output.op == "typed" else None
 
     def pieces(self, position: int) -> tuple[Expr, ...]:
         """The leaves through which an input is read."""
@@ -91,11 +110,44 @@ class Op:
         return int(output.attr) if output.op == "join" else None
 
 
+@derived
+def led_by(op: Op, position: int) -> Op:
+    """The op with this input and the first in each other's places."""
+    order = swapped(range(len(op.inputs)), position)
+    return replace(
+        op,
+        inputs=tuple(op.inputs[k] for k in order),
+        axes=tuple(op.axes[k] for k in order),
+        like=tuple(None if k is None else order[k] for k in op.like),
+        parameters=tuple(order[k] for k in op.parameters),
+        unbroadcast=tuple(order[k] for k in op.unbroadcast),
+    )
+
+
+def swapped(args: Sequence[T], position: int) -> list[T]:
+    return [args[position if k == 0 else 0 if k == position else k] for k in range(len(args))]
+
+
+@derived
+def on_reals(op: Op) -> Op:
+    """The op with 1 and 0 in place of booleans, among its inputs and its outputs."""
+
+    def visit(expr: Expr, args: list[Expr]) -> Expr:
+        if expr.op == "typed" and expr.attr == dtypes.BOOL.name:
+            return args[0]
+        return node(expr.op, tuple(args), None if expr.op == "ne" else expr.attr)
+
+    return replace(op, outputs=tuple(transform(op.outputs, visit)))
+
+
 def weighted(slope: Expr, g: Expr, op: Op) -> Expr:
     """g·slope, which is 0 on a flat piece whatever g holds."""
-    result = product(slope, g)
-    flat = flattened_by(slope, [op.inputs[position] for position in op.parameters])
-    return result if flat is FALSE else primitives.surrogate(select(flat, 0, result), result)
+    return _cleared(product(slope, g), flattened_by(slope, [op.inputs[position] for position in op.parameters]))
+
+
+def _cleared(value: Expr, where: Expr) -> Expr:
+    """0 where `value` would be, but for an infinity or a NaN in it. Its derivatives need not be 0 there."""
+    return value if where is FALSE else primitives.surrogate(select(where, 0, value), value)
 
 
 def _fresh(op: Op, stem: str, axes: Sequence[int | None]) -> list[tuple[Expr, int | None]]:
@@ -104,17 +156,20 @@ def _fresh(op: Op, stem: str, axes: Sequence[int | None]) -> list[tuple[Expr, in
 
 
 @derived
-def vjp(op: Op, wrt: tuple[int, ...], given: tuple[int, ...] = (0,)) -> Op:
-    """The gradients of inputs `wrt`. It takes `op`'s inputs, then the gradients of the outputs `given`."""
+def vjp(op: Op, wrt: tuple[int, ...], given: tuple[int, ...] = (0,), inner: tuple[int, ...] = ()) -> Op:
+    """The gradients of inputs `wrt`. It takes `op`'s inputs, then the gradients of the outputs `given`.
+
+    Outputs that are `inner` may lie in a branch that was not taken, so a gradient of 0 wins over their slopes.
+    """
     gradients = _fresh(op, "g", [op.output_axis(index) for index in given])
     flows = [
-        flow
+        (y, g, g == 0 if index in inner else FALSE)
         for index, gradient in zip(given, gradients, strict=True)
-        for flow in zip(parts(op.outputs[index]), _pieces(*gradient), strict=True)
+        for y, g in zip(parts(op.outputs[index]), _pieces(*gradient), strict=True)
     ]
 
     def gradient_of(piece: Expr) -> Expr:
-        return total(*(weighted(derivative(y, piece), g, op) for y, g in flows))
+        return total(*(_cleared(weighted(derivative(y, piece), g, op), dead) for y, g, dead in flows))
 
     outputs = tuple(_pack([*map(gradient_of, op.pieces(position))], op.axes[position]) for position in wrt)
     whole = [len(op.inputs) + k for k, index in enumerate(given) if op.like[index] is None]
@@ -134,20 +189,20 @@ def jvp(op: Op, given: tuple[int, ...]) -> Op:
     ]
 
     def tangent_of(y: Expr) -> Expr:
-        return total(*(weighted(derivative(y, piece), t, op) for piece, t in flows))
+        tangent = total(*(weighted(derivative(y, piece), t, op) for piece, t in flows))
+        return primitives.typed(tangent, y.attr) if y.op == "typed" else tangent
 
-    real = [index for index, output in enumerate(op.outputs) if not output.is_condition]
-    outputs = tuple(_pack([*map(tangent_of, parts(op.outputs[index]))], op.output_axis(index)) for index in real)
-    like = tuple(op.like[index] for index in real)
+    outputs = tuple(_pack([*map(tangent_of, parts(op.outputs[k]))], op.output_axis(k)) for k in op.reals)
+    like = tuple(op.like[index] for index in op.reals)
     return op.with_inputs(tangents, outputs=outputs, like=like, parameters=(), requirements=(), integers=False)
 
 
 @derived
 def partials(op: Op, wrt: tuple[int, ...], order: int) -> Op:
-    """For each input in `wrt`, the output's derivative of that order along it, element by element."""
+    """For each output, and each input in `wrt`, the derivative of that order along it, element by element."""
 
-    def partial(piece: Expr) -> Expr:
-        return reduce(derivative, [piece] * order, op.outputs[0])
+    def partial(y: Expr, position: int) -> Expr:
+        return _pack([reduce(derivative, [piece] * order, y) for piece in op.pieces(position)], op.axes[position])
 
-    outputs = tuple(_pack([*map(partial, op.pieces(position))], op.axes[position]) for position in wrt)
-    return replace(op, outputs=outputs, like=(None,) * len(wrt), integers=False)
+    outputs = tuple(partial(y, position) for y in op.outputs for position in wrt)
+    return replace(op, outputs=outputs, like=(None,) * len(outputs), integers=False)

@@ -93,7 +93,7 @@ def program_for(op: Op, result: DType, outputs: tuple[DType, ...]) -> Program:
     lowered: list[Expr] = []
     for output, dtype in zip(op.outputs, outputs, strict=True):
         if compute.kind == "float":
-            lowered += lower(parts(output), _precision(compute, result, result if output.is_condition else dtype))
+            lowered += lower(parts(output), _precision(compute, result, dtype if dtype.kind == "float" else result))
         else:
             lowered += values_only(parts(output))
             if strangers := [expr.op for expr in topological(lowered) if expr.op not in _FOR_INTEGERS]:

@@ -8,10 +8,11 @@ import numpy as np
 
 from nonlin._frontends import requirements
 from nonlin._frontends.base import Frontend
-from nonlin._kernels.op import Op, derived
+from nonlin._kernels.op import Op, derived, on_reals
 from nonlin.graph._channels import Channels
 from nonlin.graph._devices import Shape, as_array, is_tensor
-from nonlin.graph._node import Node, Operation, constant, zeros_like
+from nonlin.graph._node import Constant, Node, Operation, constant, zeros_like
+from nonlin.graph._vectors import Entry, Stack
 
 
 class _Reshape(Node):
@@ -75,7 +76,8 @@ def _nodes(op_name: str, op: Op, args: Sequence[Any]) -> list[Node]:
     requirements.check(op, args, wide=True, library=None)
     nodes: list[Node] = []
     for index, like in enumerate(op.like):
-        node, model = Operation(op_name, _single(op, index), args), None if like is None else args[like]
+        node, model = Operation(op_name, _single(on_reals(op), index), args), None if like is None else args[like]
+        node._is_condition = index not in op.reals
         per_channel = isinstance(model, _Reshape) and model._rule is _along_channels
         nodes.append(_Reshape(node, args[like or 0].inputs[0], _as_model) if per_channel else node)
     return nodes
@@ -92,12 +94,22 @@ class GraphFrontend(Frontend):
             raise ValueError(f"{op.name}: a graph node takes no out; pass the buffer to the node's compute")
         return _nodes(f"{op.name}_grad", op, args)
 
-    def activate(self, op: Op, args: Sequence[Any], save: str | None = None, inplace: bool = False) -> Node:
+    def activate(self, op: Op, args: Sequence[Any], save: str | None = None, inplace: bool = False) -> Sequence[Node]:
         """The executor decides what is stored, so `save` and `inplace` have nothing to change."""
-        return _nodes(op.name, op, args)[0]
+        return _nodes(op.name, op, args)
 
     def uniform(self, op: Op, x: Any, low: Any, high: Any) -> Any:
         return low + (high - low) * _Uniform([zeros_like(x)], op_name="uniform")
+
+    def length(self, array: Any) -> int | None:
+        """Only a constant or a variable has a shape before the graph runs."""
+        return super().length(array.value) if isinstance(array, Constant) else None
+
+    def unstack(self, array: Any) -> Sequence[Any]:
+        return [Entry(array, index, len(array.value)) for index in range(len(array.value))]
+
+    def stack(self, entries: Sequence[Any], model: Any) -> Any:
+        return Stack(entries)
 
     def along_channels(self, array: Any, x: Any, label: str) -> Any:
         """Shapes are known only when the graph runs."""

@@ -17,7 +17,7 @@ from nonlin._backends.cpu.slabs import SLAB
 from nonlin._backends.cpu.walker import BLOCK, Route, geometry, walker_text
 from nonlin._backends.cpu.writer import WORD
 from nonlin._ir.walk import length
-from nonlin._kernels.dtypes import FLOAT64, DType
+from nonlin._kernels.dtypes import BOOL, FLOAT64, DType
 from nonlin._kernels.layout import Loops, result_type
 from nonlin._kernels.op import Op, derived
 from nonlin._kernels.program import program_for
@@ -95,7 +95,9 @@ def kernel_step(op: Op, lead: DType, loops: Loops, sums: dict[int, int], *, reus
     packed, routes, reads, writes = route(loops, program.compute)
     walks = any(each.tracked for each in routes)
     if reused and not walks and jit.host().is_x86:
-        writes = tuple(port._replace(bypass=elements * port.dtype.size >= _PAST_THE_CACHE) for port in writes)
+        # A vector of booleans is too short for such a store.
+        sizes = [0 if port.dtype is BOOL else elements * port.dtype.size for port in writes]
+        writes = tuple(port._replace(bypass=size >= _PAST_THE_CACHE) for port, size in zip(writes, sizes, strict=True))
     code = _kernel(op, *types, reads, writes)
     function = code.address("kernel")
     shares = [sums.get(access.source, 0) * FLOAT64.size for access in accesses]

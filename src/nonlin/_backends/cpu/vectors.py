@@ -125,6 +125,8 @@ class Vectors:
         """From the compute type to an element of `dtype`, rounded once, to nearest even."""
         if dtype == self.compute:
             return value
+        if dtype is dtypes.BOOL:
+            return self._to("zext", "i8", self.compare(_PREDICATES[self.compute.kind]["ne"], value, self.constant(0)))
         if dtype.size >= 4:
             return self._to("fpext" if dtype.size == 8 else "fptrunc", element_type(dtype), value)
         if self.compute.size == 8:

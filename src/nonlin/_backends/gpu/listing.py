@@ -8,7 +8,7 @@ from typing import Any
 
 from nonlin._backends.gpu.plan import Launch, Plan
 from nonlin._extras import optional
-from nonlin._kernels.dtypes import MASK, DType
+from nonlin._kernels.dtypes import BOOL, MASK, DType
 from nonlin._kernels.layout import NUMBER, Operand, dense
 from nonlin._kernels.op import Op
 
@@ -45,7 +45,7 @@ def typical_launch(op: Op, dtype: DType, numbers: Sequence[int] | None = None) -
         if op.inputs[position].is_condition:
             return Operand(MASK, (prod(whole) // 8,), (1,))
         shape = tuple(2 * size if axis is not None and k == axis % rank else size for k, size in enumerate(whole))
-        return dense(dtype, shape, range(rank))
+        return dense(BOOL if position in op.booleans else dtype, shape, range(rank))
 
     return Plan(op, [operand(*each) for each in enumerate(op.axes)]).launches[-1]
 

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from itertools import count
 
 from nonlin._ir.expr import Expr
-from nonlin._kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, MASK, NUMBER, DType, rounding_type
+from nonlin._kernels.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, MASK, NUMBER, DType, rounding_type
 from nonlin._kernels.layout import Shape
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
@@ -21,7 +21,7 @@ _BITWISE = {"bit_and": "&", "bit_xor": "^", "bit_add": "+", "shift_left": "<<", 
 
 
 def type_name(dtype: DType) -> str:
-    return "tl." + {NUMBER: "float64", MASK: "uint8"}.get(dtype, dtype.name)
+    return "tl." + {NUMBER: "float64", MASK: "uint8", BOOL: "uint8"}.get(dtype, dtype.name)
 
 
 class Body:
@@ -141,6 +141,8 @@ class Operations:
         """From `source` to an element of `dtype`, rounded once, to nearest even. The value may have any shape."""
         if dtype == source:
             return value
+        if dtype is BOOL:
+            value = f"({value} != 0)"
         if source is FLOAT64 and dtype.size == 2:
             value = self._round_to_odd(value)
         return self.let(f"{value}.to({type_name(dtype)})")

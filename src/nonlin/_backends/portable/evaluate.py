@@ -132,7 +132,7 @@ class Evaluation:
             if like is not None:
                 value = library.sum_like(value, self._args[like])
             dtype = self._result if like is None else output_type(op, self._result, self._dtype_at(like))
-            results.append(value if output.is_condition else library.cast(value, dtype))
+            results.append(value if output.is_condition else library.cast(value, op.own_type(index) or dtype))
         return results
 
 

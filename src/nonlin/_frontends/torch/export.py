@@ -18,7 +18,7 @@ from nonlin._frontends.torch.library import device_of, element_type, shape_of
 from nonlin._frontends.torch.portable import TorchLibrary, with_boolean_masks
 from nonlin._ir.derivative import derivative
 from nonlin._ir.expr import ZERO, Expr, node, select, variable
-from nonlin._kernels.op import Op, derived, parts
+from nonlin._kernels.op import Op, derived
 
 Tensor = torch.Tensor
 
@@ -72,7 +72,7 @@ def _with_slopes(op: Op, moving: tuple[int, ...]) -> tuple[Op, bool]:
         return result
 
     outputs = tuple(
-        node("join", tuple(map(attached, parts(each))), each.attr) if each.op == "join" else attached(each)
+        node(each.op, tuple(map(attached, each.args)), each.attr) if each.op in ("join", "typed") else attached(each)
         for each in op.outputs
     )
     curved = any(derivative(slope, piece) is not ZERO for slope in slopes for piece, _ in flows)

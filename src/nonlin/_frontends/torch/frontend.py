@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from nonlin._frontends.base import Frontend, Function, Site
+from nonlin._frontends.base import Frontend, Function, Site, led_by_floats
 from nonlin._frontends.shortcuts import Lines, answer, listed
 from nonlin._frontends.torch import batching, checks, dispatcher, keeping, nested, private, transforms
 from nonlin._frontends.torch.context import are_plain, is_exporting, is_plain, may_have_tangents, needing_grad
@@ -17,6 +17,7 @@ from nonlin._frontends.torch.launching import add_kernel
 from nonlin._frontends.torch.library import element_type, shape_of
 from nonlin._frontends.torch.recording import ANCHOR, Kept, record_of
 from nonlin._kernels.op import Op, derived
+from nonlin._kernels.saving import Scheme
 
 Tensor = torch.Tensor
 
@@ -31,36 +32,43 @@ def _check(prepared: Prepared, values: Sequence[Any]) -> Any:
     site, op = prepared.site, prepared.site.op
     checks.tensors(op, FRONTEND.arguments(site._replace(channelwise=()), values), site.targets(values))
     is_ordinary = not (private.is_intercepted() or may_have_tangents()) and are_plain(values)
-    if site.channelwise and not (is_ordinary and (site.is_activation or not needing_grad(values))):
-        args, anchors = FRONTEND.arguments(site, values), [values[k] for k in site.anchors]  # reshaped in plain sight
-        if site.is_activation:
-            return FRONTEND.activate(op, args, site.save, bool(site.out))
-        return FRONTEND.answer(site, values, FRONTEND.apply(op, args, site.targets(values), anchors))
+    is_reshaped = site.channelwise and not (is_ordinary and (site.is_activation or not needing_grad(values)))
+    if is_reshaped or values[site.inputs[0]].dtype is torch.bool:
+        (op, args), anchors = led_by_floats(op, FRONTEND.arguments(site, values)), [values[k] for k in site.anchors]
+        if op is not site.op and site.is_activation and site.out:
+            raise TypeError(f"{op.name}: inplace=True cannot write floats into a tensor of dtype bool")
+        if is_reshaped or op is not site.op:  # in plain sight of autograd
+            if site.is_activation:
+                return FRONTEND.answer(site, values, FRONTEND.activate(op, args, site.save, bool(site.out)))
+            return FRONTEND.answer(site, values, FRONTEND.apply(op, args, site.targets(values), anchors))
     if not is_ordinary:
         return _unusual(site, values)
     if site.is_activation and site.out and needing_grad(values) and _shares_with_x(site, values):
         return prepared.call(*_apart_from_x(site, values))
 
-    kept = _decide(site, values)
+    decide = partial(_decide, site, cuts={})
+    kept = decide(values)
     run, kinds, in_place = _prepare(site, values, kept, True), keeping.deciding(site, kept), bool(kept and site.out)
     by_numbers = not (in_place or any(issubclass(kind, Tensor) for kind in kinds))
-    prepared.add(values, run, Decision(partial(_decide, site), kept, by_numbers) if kinds or in_place else None)
+    prepared.add(values, run, Decision(decide, kept, by_numbers) if kinds or in_place else None)
     values = with_addresses(site, values)
     return named(op, run, *values) if private.is_profiling() and not (kept or site.is_inner) else run(*values)
 
 
-def _decide(site: Site, values: Sequence[Any]) -> Kept | None:
-    """Check all but the layouts, and say what autograd is to keep, if it records."""
+def _decide(site: Site, values: Sequence[Any], cuts: dict[tuple[int, ...], Scheme]) -> Kept | None:
+    """Check all but the layouts, and say what autograd is to keep, if it records. `cuts` is for these layouts."""
     op, args, out = site.op, FRONTEND.arguments(site, values), [values[position] for position in site.out]
     checks.parameters(op, args)
     checks.writable(op, out)
-    if not needing_grad(values):
+    if not (needing_grad(values) and op.reals):
         return None
     if site.is_activation:
         if out and _shares_with_x(site, values):
             return None  # which differs from what was prepared
         is_view = bool(out) and checks.is_rebasable_view(op, out[0])
-        return keeping.kept_of(site, args, needing_grad(args), is_view)
+        if (wrt := needing_grad(args)) not in cuts:
+            cuts[wrt] = keeping.smallest(site, values, args, wrt)
+        return keeping.kept_of(site, args, wrt, is_view, cuts[wrt])
     checks.unrecorded(op, out)
     return Kept(needing_grad(args))
 
@@ -98,9 +106,9 @@ def _unusual(site: Site, values: Sequence[Any]) -> Any:
         if not is_plain(out[0]):  # a compiler or a subclass has to see the write
             checks.writable(site.op, out)
             checks.is_rebasable_view(site.op, out[0])
-            y = FRONTEND.activate(site.op, spared(FRONTEND.arguments(site, values), out), site.save)
-            return copied(site.op, args, [y], out)[0]
-    return _prepare(site, values, _decide(site, values), False)(*values)
+            results = FRONTEND.activate(site.op, spared(FRONTEND.arguments(site, values), out), site.save)
+            return FRONTEND.answer(site, values, copied(site.op, args, results, out))
+    return _prepare(site, values, _decide(site, values, {}), False)(*values)
 
 
 def _transformed(site: Site, values: Sequence[Any], args: Sequence[Any], out: Sequence[Tensor]) -> Any:
@@ -129,8 +137,8 @@ def _nested(site: Site, args: Sequence[Any], out: Sequence[Tensor]) -> Sequence[
             raise TypeError(f"{op.name}: out cannot be used with nested tensors")
         return nested.mapped(op, args, partial(FRONTEND.apply, op))
     dense = spared(args, out) if needing_grad(args) else args
-    (y,) = nested.mapped(op, dense, lambda each: [FRONTEND.activate(op, each, site.save)])
-    return [out[0].copy_(y) if out else y]
+    y, *others = nested.mapped(op, dense, lambda each: FRONTEND.activate(op, each, site.save))
+    return [out[0].copy_(y) if out else y, *others]
 
 
 def _alive(value: Any) -> Any:
@@ -172,9 +180,16 @@ class TorchFrontend(Frontend):
         results: Sequence[Any] = _route(op, site)(*values)
         return results
 
-    def activate(self, op: Op, args: Sequence[Any], save: str | None = None, inplace: bool = False) -> Any:
-        site = Site.in_order(op, tuple(map(type, args)))
-        return _route(op, site._replace(out=(0,) * inplace, several=False, is_activation=True, save=save))(*args)
+    def activate(self, op: Op, args: Sequence[Any], save: str | None = None, inplace: bool = False) -> Sequence[Any]:
+        site = Site.in_order(op, tuple(map(type, args)))._replace(out=(0,) * inplace, is_activation=True, save=save)
+        results: Sequence[Any] = _route(op, site)(*args)
+        return results
+
+    def unstack(self, array: Any) -> Sequence[Any]:
+        return list(array.unbind())
+
+    def stack(self, entries: Sequence[Any], model: Any) -> Any:
+        return torch.stack([*entries])
 
     def uniform(self, op: Op, x: Any, low: Any, high: Any) -> Any:
         element_type(op, 0, x.dtype)

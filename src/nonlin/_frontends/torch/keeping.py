@@ -3,38 +3,73 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from nonlin._frontends import requirements
 from nonlin._frontends.base import Site
-from nonlin._frontends.torch import checks
+from nonlin._frontends.torch import checks, shapes
 from nonlin._frontends.torch.context import is_distributed
+from nonlin._frontends.torch.library import operand_of
 from nonlin._frontends.torch.recording import Kept
-from nonlin._kernels.saving import Scheme, required_scheme, schemes
+from nonlin._kernels import saving
+from nonlin._kernels.dtypes import NUMBER
+from nonlin._kernels.op import Op
+from nonlin._kernels.saving import Scheme, Weight
+
+_LEAST_SHARE = 12  # binary places; shares are powers of two, so that few sizes need a cut of their own
+
+
+def smallest(site: Site, values: Sequence[Any], args: Sequence[Any], wrt: tuple[int, ...]) -> Scheme:
+    """The cut for tensors of these shapes and dtypes. A broadcast Parameter is free, since its module holds it."""
+    op, whole = site.op, shapes.broadcast_shape(site.op, args)
+    weights = []
+    for position, arg in enumerate(args):
+        if not isinstance(arg, torch.Tensor):
+            weights.append(Weight(NUMBER, 0))
+            continue
+        dtype, share = operand_of(op, position, arg).dtype, _share(op, position, arg, whole)
+        is_free = share < 1 and isinstance(values[site.inputs[position]], torch.nn.Parameter)
+        weights.append(Weight(dtype if arg.ndim else NUMBER, 0 if is_free else share * dtype.size))
+    return saving.smallest(op, wrt, tuple(weights), operand_of(op, 0, args[0]).dtype)
+
+
+def _share(op: Op, position: int, tensor: torch.Tensor, whole: Sequence[Any]) -> float:
+    """About how many elements it has in memory for each of the result's."""
+    own = dict(enumerate(zip(tensor.shape, tensor.stride(), strict=True), len(whole) - tensor.ndim))
+    places = 0
+    for axis, size in enumerate(whole):
+        if axis not in own or shapes.surely(own[axis][0] == 1) or shapes.surely(own[axis][1] == 0):
+            places += max(size.bit_length() - 1, 0) if isinstance(size, int) else _LEAST_SHARE
+    return len(op.pieces(position)) * 0.5 ** min(places, _LEAST_SHARE)
 
 
 def _preferred(site: Site, wrt: tuple[int, ...], is_view: bool) -> list[Scheme]:
-    """The smallest that give the same bits as keeping the input. In place, the input would have to be copied."""
+    """What goes before the smallest cut. In place, x would have to be copied, and a view can have no second output."""
     op = site.op
     if site.save is not None:
-        return [required_scheme(op, wrt, site.save)]
-    order = (op.save, "output", "mask") if is_view else (op.save, "mask", "output") if site.out else (op.save, "mask")
-    available = schemes(op, wrt)
-    return [available[save] for save in (*order, "input") if save in available]
+        return [saving.required_preset(op, wrt, site.save)]
+    order = ("output", "mask", "input") if is_view else ("mask", "output") if site.out else ()
+    return [scheme for save in (op.save, *order) if save and (scheme := saving.preset(op, wrt, save))]
 
 
-def kept_of(site: Site, args: Sequence[Any], wrt: tuple[int, ...], is_view: bool) -> Kept:
-    """For an activation. `is_view` says that it overwrites one, which may have no second output beside it."""
-    for scheme in _preferred(site, wrt, is_view):
-        if site.save is not None:
-            checks.parameters(scheme.backward, args)
-        elif checks.can_read(scheme.backward, args) and not checks.violation(scheme.backward, args):
-            break
-    if scheme.save == "mask" and any(map(is_distributed, args)):  # it has no placements to line a gradient up with
-        scheme = schemes(site.op, wrt)["input"]
-    return Kept(wrt, scheme, scheme.save == "mask" and not is_view)
+def kept_of(site: Site, args: Sequence[Any], wrt: tuple[int, ...], is_view: bool, cut: Scheme) -> Kept:
+    """For an activation. `is_view` says that it overwrites one."""
+    op = site.op
+    for scheme in (*_preferred(site, wrt, is_view), cut):
+        if scheme.needs and site.save is not None:
+            checks.parameters(scheme.needs, args)
+        elif scheme.needs and (not checks.can_read(scheme.needs, args) or checks.violation(scheme.needs, args)):
+            continue
+        break
+    if any(map(is_distributed, args)) and scheme.results != (0,):  # a layout has no placements to give to a gradient
+        scheme = saving.everything(op)
+    leads_back = scheme.inputs.issuperset(wrt) or any(index in scheme.forward.reals for index in scheme.results)
+    return Kept(wrt, scheme, anchored=not (leads_back or is_view))
 
 
 def deciding(site: Site, kept: Kept | None) -> list[type]:
     """The types of the caller's values on which the call's validity, or what is kept of it, depends."""
     candidates = _preferred(site, kept.wrt, False) if kept and kept.scheme else []
-    subjects = {k for op in (site.op, *(each.backward for each in candidates)) for k in requirements.subjects(op)}
+    ops = site.op, *(each.needs for each in candidates if each.needs)
+    subjects = {k for op in ops for k in requirements.subjects(op)}
     return [site.kinds[site.inputs[k]] for k in subjects if site.inputs[k] < len(site.kinds)]

@@ -8,7 +8,7 @@ import torch
 
 from nonlin._kernels import dtypes
 from nonlin._kernels.dtypes import DType
-from nonlin._kernels.layout import NUMBER, Operand
+from nonlin._kernels.layout import NUMBER, Operand, check_boolean, result_type
 from nonlin._kernels.op import Op
 
 Tensor = torch.Tensor
@@ -22,7 +22,9 @@ def element_type(op: Op, position: int, dtype: torch.dtype) -> DType:
     if position < len(op.inputs) and op.inputs[position].is_condition:
         return dtypes.MASK
     found = DTYPES.get(dtype)
-    if found is not None and (found.kind == "float" or (op.integers and found in dtypes.INTEGERS)):
+    is_boolean = found is dtypes.BOOL and (position > 0 or (not op.reals and 0 in op.booleans))
+    if found is not None and (found.kind == "float" or is_boolean or (op.integers and found in dtypes.INTEGERS)):
+        check_boolean(op, position, found)
         return found
     name = op.names[position] if position < len(op.inputs) else "out"
     accepted = f"{dtypes.ACCEPTED}, or an integer one" if op.integers else dtypes.ACCEPTED
@@ -50,5 +52,5 @@ def device_of(args: Sequence[Any]) -> torch.device:
 
 def number_as_tensor(op: Op, args: Sequence[Any], position: int) -> Tensor:
     """A Python number in the type in which it is used, which is also that of its gradient."""
-    compute = dtypes.compute_type(operand_of(op, 0, args[0]).dtype, high=op.high)
+    compute = dtypes.compute_type(result_type(op, operand_of(op, 0, args[0]).dtype), high=op.high)
     return torch.tensor(args[position], dtype=TORCH_DTYPES[compute], device=device_of(args))

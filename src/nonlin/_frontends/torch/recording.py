@@ -17,16 +17,15 @@ from nonlin._frontends.torch.guards import event_name
 from nonlin._frontends.torch.library import TORCH_DTYPES, operand_of
 from nonlin._kernels import dtypes
 from nonlin._kernels.layout import Operand
-from nonlin._kernels.op import Op, derived, jvp, vjp
-from nonlin._kernels.saving import Scheme
+from nonlin._kernels.op import Op, derived, jvp
+from nonlin._kernels.saving import Scheme, everything
 
 Tensor = torch.Tensor
 Gradients = tuple[Tensor | None, ...]
 
-# A mask cuts the backward pass off from x, so that PyTorch would refuse to differentiate it along x, where its own ops
-# give zeros. An empty second output, the anchor, is saved with the mask and leads back to x instead.
+# What is not kept is cut off from the backward pass, so that PyTorch would refuse to differentiate that along it. An
+# empty last output, the anchor, is saved too and leads back to it instead, with a gradient of zeros.
 ANCHOR = Operand(dtypes.FLOAT32, (0,), (4,))
-_RESULTS: dict[str | None, slice] = {"output": slice(1), "mask": slice(1, None)}  # those that a scheme saves
 
 # Told of each activation that keeps its inputs: a function that gives its output again, those inputs, and the output.
 OBSERVER: ContextVar[Callable[[Function, Sequence[Any], Tensor], None] | None] = ContextVar("observer", default=None)
@@ -59,25 +58,26 @@ class Record:
 
     def __init__(self, frontend: Frontend, site: Site, kept: Kept) -> None:
         self._frontend, self._site, self._kept = frontend, site, kept
-        self._save = kept.scheme.save if kept.scheme else None
-        tensors, has_result = [k for k, at in enumerate(site.inputs) if at in site.arrays], self._save in _RESULTS
-        read = {*kept.scheme.backward.used, *site.channelwise} if kept.scheme and has_result else tensors
-        self._unread = [k for k in tensors if k not in read]  # of these, only the layout is kept
+        self._scheme = scheme = kept.scheme or everything(site.op)
+        self._outputs = len({*range(len(site.op.outputs)), *scheme.forward.reals})  # the Function's; masks are not
+        self._routes: dict[tuple[int, ...], Function] = {}
+        tensors = [k for k, at in enumerate(site.inputs) if at in site.arrays]
+        self._unread = [k for k in tensors if k not in scheme.inputs and k not in site.channelwise]
         self._connected = tuple(k for k in tensors if k in kept.wrt or kept.for_tangents or (k == 0 and site.out))
 
-        # The row of what is kept: the op's inputs, any result, any anchors. A subclass tells a route not to guard.
+        # The row of what is kept: the op's inputs, any results, any anchors. A subclass tells a route not to guard.
         self._tensor = next((site.kinds[k] for k in site.arrays if site.kinds[k] not in PLAIN_TYPES), Tensor)
         self._kinds = [
             Operand if k in self._unread or at in site.layouts else self._tensor if k in tensors else float
             for k, at in enumerate(site.inputs)
         ]
         self._anchors = kept.anchored + len(site.anchors)
-        self._kinds += [self._tensor] * (has_result + self._anchors)
+        self._kinds += [self._tensor] * (len(scheme.results) + self._anchors)
 
     def function(self, lines: Lines, results: Sequence[str], args: Sequence[Any], apply: Any = None) -> Function:
         """The recorded call. `lines` give the forward op's results and any anchor, for inputs like `args`."""
         site, run, anchored = self._site, Lines(lines.parameters), self._kept.anchored
-        if copies := bool(site.out) and self._save == "input":
+        if copies := bool(site.out and self._kept.scheme) and 0 not in self._unread:
             run.add(f"copy = v{site.out[0]}.clone()")
 
         def inputs(into: Lines) -> list[str]:
@@ -85,7 +85,8 @@ class Record:
             return ["copy" if copies and not k else names[at] for k, at in enumerate(site.inputs)]
 
         anchors = [site.names[at] for at in site.anchors]
-        row = [*inputs(lines), *results[_RESULTS.get(self._save, slice(0))], *anchors]
+        anchor = results[-1:] if anchored else []
+        row = [*inputs(lines), *(results[index] for index in self._scheme.results), *anchor, *anchors]
         for k in self._unread:
             row[k] = lines.name(operand_of(site.op, k, args[k]))
         others, saved = (listed(row[k] for k in each) for each in self._apart)
@@ -95,15 +96,18 @@ class Record:
         lines.add(*[f"ctx.save_for_forward({saved})"] * self._kept.for_tangents)
         passed = [*lines.parameters, *["copy"] * copies]
         lines.take(["ctx", "call"], f"_, {listed(passed)}= call")
-        compute = lines.returning(listed(results[::2]) if anchored else listed(results) if site.several else results[0])
+        outputs, count = [*results[: self._outputs], *anchor], len(site.op.outputs)
+        is_tuple = site.several or len(outputs) > 1
+        compute = lines.returning(listed(outputs) if is_tuple else outputs[0])
 
         connected = listed([*(site.names[site.inputs[k]] for k in self._connected), *anchors])
         apply = run.name(apply or _function(event_name(site.op)))
         run.add(f"y = {apply}({connected}({run.name(compute)}, {listed(passed)}))")
-        if self._save == "input":
+        first = "y[0]" if is_tuple else "y"
+        if self._kept.scheme and count == 1 and not (self._unread or self._scheme.results):
             run.add(f"if observer := {run.name(OBSERVER.get)}():")
-            run.add(f"    observer({run.name(self)}.again, ({listed(inputs(run))}), y)")
-        return run.returning("y[0]" if anchored else "y")
+            run.add(f"    observer({run.name(self)}.again, ({listed(inputs(run))}), {first})")
+        return run.returning(first if not site.several else "y" if len(outputs) == count else f"y[:{count}]")
 
     @cached_property
     def _apart(self) -> tuple[list[int], list[int]]:
@@ -120,24 +124,26 @@ class Record:
         return self._frontend.prepare(site._replace(anchors=tuple(anchors)))
 
     def _backward_route(self, given: tuple[int, ...]) -> Function:
-        wrt, scheme = self._kept[:2]
-        return self._route(scheme.backward if scheme else vjp(self._site.op, wrt, given), len(given))
+        if (route := self._routes.get(given)) is None:
+            route = self._routes[given] = self._route(self._scheme.backward(self._kept.wrt, given), len(given))
+        return route
 
     @cached_property
     def usual_route(self) -> Function | None:
         """To the gradients of all the Function's tensors from that of one output, if there is no more to it."""
         is_usual = self._connected == self._kept.wrt and not self._site.anchors
-        return self._backward_route((0,)) if is_usual and self._connected and len(self._site.op.like) == 1 else None
+        return self._backward_route((0,)) if is_usual and self._connected and self._outputs == 1 else None
 
     def backward(self, ctx: Any, gradients: Gradients) -> Gradients:
         """One for each of the Function's arguments, though outputs may lack theirs and inputs need none."""
         wrt, anchors = self._kept.wrt, len(self._site.anchors)
-        given = {k: g for k, g in enumerate(gradients[: len(self._site.op.like)]) if g is not None}
+        given = {k: gradients[k] for k in self._scheme.forward.reals if gradients[k] is not None}
         if not given:
-            zeros = None
-            if self._kept.anchored and gradients[1] is not None:
-                zeros = gradients[1].new_zeros((x := ctx.others[0]).shape, dtype=TORCH_DTYPES[x.dtype])
-            return zeros, *[None] * (len(self._connected) + anchors)
+            zeros = {}
+            if self._kept.anchored and (anchor := gradients[-1]) is not None:
+                layouts = {k: each for k, each in zip(self._apart[0], ctx.others, strict=True) if k in wrt}
+                zeros = {k: anchor.new_zeros(each.shape, dtype=TORCH_DTYPES[each.dtype]) for k, each in layouts.items()}
+            return *map(zeros.get, self._connected), *[None] * (anchors + 1)
         saved = ctx.saved_tensors
         found = self._backward_route(tuple(given))(*ctx.others, *saved, *given.values()) if wrt else ()
         return *map(dict(zip(wrt, found, strict=True)).get, self._connected), *saved[len(saved) - anchors :], None
@@ -146,7 +152,7 @@ class Record:
         op = self._site.op
         given = {k: tangent for k, tangent in zip(self._connected, tangents, strict=False) if tangent is not None}
         found = iter(self._route(jvp(op, tuple(given)), len(given))(*others, *saved, *given.values()))
-        return tuple(None if output.is_condition else next(found) for output in op.outputs)
+        return tuple(next(found) if index in op.reals else None for index in range(len(op.outputs)))
 
     @private.never_compiled
     def again(self, *args: Any) -> Any:

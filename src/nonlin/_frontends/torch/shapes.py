@@ -108,6 +108,6 @@ def empty_results(op: Op, args: Sequence[Any], device: torch.device) -> list[Ten
             results.append(torch.empty((prod(whole) + 7) // 8, dtype=TORCH_DTYPES[dtypes.MASK], device=device))
             continue
         model, shape = operands[like or 0], result_shape(op, index, args, whole)
-        own = TORCH_DTYPES[dtype if like is None else layout.output_type(op, dtype, model.dtype)]
+        own = TORCH_DTYPES[op.own_type(index) or dtype if like is None else layout.output_type(op, dtype, model.dtype)]
         results.append(torch.empty_permuted(shape, axis_order(model, len(shape)), dtype=own, device=device))
     return results
