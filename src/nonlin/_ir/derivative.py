@@ -9,7 +9,10 @@ from functools import reduce
 
 from nonlin._ir import primitives as p
 from nonlin._ir.expr import FALSE, ONE, TRUE, ZERO, Expr, Real, apply, real, select
-from nonlin._ir.walk import INPUTS, inputs_of, topological, transform
+from nonlin._ir.walk import INPUTS, inputs_of, length, topological
+
+MAX_DERIVATIVE = 30_000  # operations; the first derivative of the largest formula has about 6,000
+MAX_ORDER = 1000
 
 
 def _split(expr: Expr, depth: int = 16) -> tuple[Expr, Expr]:
@@ -163,8 +166,11 @@ def _differentiated_arguments(expr: Expr) -> Sequence[Expr]:
     return () if expr.op in INPUTS or expr.op == "stop" else expr.args
 
 
-def derivative(root: Expr, wrt: Expr) -> Expr:
+def derivative(root: Expr, wrt: Expr, order: int = 1) -> Expr:
     """∂root/∂wrt, where `wrt` is an input."""
+    if order > MAX_ORDER:
+        raise ValueError(f"a derivative's order is at most {MAX_ORDER:,}, got {order}")
+    known: dict[Expr, Expr] = {}  # a derivative consists mostly of the nodes of the one before
 
     def tangent(expr: Expr, tangents: list[Expr]) -> Expr:
         if expr is wrt:
@@ -180,7 +186,17 @@ def derivative(root: Expr, wrt: Expr) -> Expr:
                 return total(tangents[0], *map(product, expr.args[2::2], tangents[1:]))
         return _RULES[expr.op](expr, *expr.args, *tangents)
 
-    return transform([root], tangent, _differentiated_arguments)[0]
+    for left in reversed(range(order)):
+        for expr in topological([root], lambda expr: () if expr in known else _differentiated_arguments(expr)):
+            if expr not in known:
+                known[expr] = tangent(expr, [known[arg] for arg in _differentiated_arguments(expr)])
+        root = known[root]
+        if (not left or len(known) > MAX_DERIVATIVE) and length([root]) > MAX_DERIVATIVE:
+            raise ValueError(
+                f"a derivative has at most {MAX_DERIVATIVE:,} operations, and this one has more: "
+                "take a lower order, or split the formula into several activations"
+            )
+    return root
 
 
 def declare(value: Expr, slopes: Sequence[tuple[Expr, Expr]]) -> Expr:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, reduce, wraps
+from functools import cached_property, wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from nonlin._ir import primitives
@@ -202,7 +202,7 @@ def partials(op: Op, wrt: tuple[int, ...], order: int) -> Op:
     """For each output, and each input in `wrt`, the derivative of that order along it, element by element."""
 
     def partial(y: Expr, position: int) -> Expr:
-        return _pack([reduce(derivative, [piece] * order, y) for piece in op.pieces(position)], op.axes[position])
+        return _pack([derivative(y, piece, order) for piece in op.pieces(position)], op.axes[position])
 
     outputs = tuple(partial(y, position) for y in op.outputs for position in wrt)
     return replace(op, outputs=outputs, like=(None,) * len(outputs), integers=False)

@@ -8,7 +8,7 @@ from operator import or_
 from typing import NamedTuple
 
 from nonlin._ir.expr import CONDITIONS, FALSE, ONE, ZERO, Expr, node
-from nonlin._ir.walk import INPUTS, evaluated_arguments, rebuild, topological, transform, values_only
+from nonlin._ir.walk import INPUTS, evaluated_arguments, length, rebuild, topological, transform, values_only
 from nonlin._kernels import dtypes
 from nonlin._kernels.dtypes import DType
 from nonlin._kernels.op import Op, derived, parts
@@ -16,6 +16,7 @@ from nonlin._numerics import precision
 from nonlin._numerics.lower import lower
 
 _FOR_INTEGERS = CONDITIONS | INPUTS | {"const", "select"}
+LONG = 10_000  # lowered operations; above this a usual form would add seconds to the compilation
 
 
 class Program(NamedTuple):
@@ -101,9 +102,12 @@ def program_for(op: Op, result: DType, outputs: tuple[DType, ...]) -> Program:
                     f"{op.name}: integers=True is for a formula that only compares and selects, got one that uses "
                     f"{strangers[0]}; convert the {result.name} array to floats"
                 )
+    inputs = tuple(piece for position in sorted(op.used) for piece in op.pieces(position))
+    general = tuple(_without_shortcuts(lowered, 1))
+    if length(general) > LONG:
+        return Program(compute, result, inputs, general, general, FALSE)
     rare = FALSE
     for condition in dict.fromkeys(expr.args[0] for expr in topological(lowered) if expr.op == "shortcut"):
         rare |= condition
     *usual, rare = _without_shortcuts([*lowered, rare], 2)
-    inputs = tuple(piece for position in sorted(op.used) for piece in op.pieces(position))
-    return Program(compute, result, inputs, tuple(_without_shortcuts(lowered, 1)), tuple(usual), _shortened(rare))
+    return Program(compute, result, inputs, general, tuple(usual), _shortened(rare))

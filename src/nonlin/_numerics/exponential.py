@@ -4,9 +4,9 @@ eᵘ = 2ⁿ·eʳ, with n = round(u/ln 2) and eʳ from a polynomial. In the far t
 into two powers of two, and the second goes to the factor that multiplies the exponential.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import lru_cache
 
 from nonlin._ir.expr import ONE, ZERO, Expr, select
 from nonlin._ir.primitives import LN2, fma
@@ -103,7 +103,8 @@ def nearest_multiple(u: Expr, step: Fraction, precision: Precision) -> tuple[Exp
     return shifted, shifted - _shifter(precision)
 
 
-def _folded(series: Sequence[float], lowest: int, rate: Fraction, precision: Precision) -> list[float]:
+@lru_cache(maxsize=256)  # rational arithmetic is most of the time that an exponential takes to lower
+def _folded(series: tuple[float, ...], lowest: int, rate: Fraction, precision: Precision) -> list[float]:
     return [precision.round(Fraction(c) * rate**k) for k, c in enumerate(series, lowest)]
 
 

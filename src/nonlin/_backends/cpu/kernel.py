@@ -4,13 +4,14 @@
 
 The main loop does a tile of several vectors at a time with the program's usual form. A tile that holds a rare value,
 and whatever is left after the last whole tile, go one vector at a time through the general form, which gives the same
-bits. The last, partial vector differs only in its loads and stores.
+bits. The last, partial vector differs only in its loads and stores. A very long program has no tiles.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import partial, reduce
 from typing import NamedTuple
 
+from nonlin._backends.cpu.parts import PART, in_parts
 from nonlin._backends.cpu.runtime import ARITY
 from nonlin._backends.cpu.target import Target
 from nonlin._backends.cpu.vectors import Vectors, element_type
@@ -18,7 +19,7 @@ from nonlin._backends.cpu.writer import WORD, Cell, Module, Value, Word, mangled
 from nonlin._ir.expr import Expr
 from nonlin._ir.walk import INPUTS, evaluated_arguments, length, topological
 from nonlin._kernels.dtypes import BFLOAT16, FLOAT32, MASK, NUMBER, DType
-from nonlin._kernels.program import Program
+from nonlin._kernels.program import LONG, Program
 
 _BYPASS_ALIGNMENT = 16  # all that NumPy gives
 
@@ -33,8 +34,10 @@ class Port(NamedTuple):
     bypass: bool = False  # written past the cache, if its address allows
 
 
-def operations(roots: Sequence[Expr]) -> list[Expr]:
-    return [expr for expr in topological(roots, evaluated_arguments) if expr.op not in INPUTS]
+def operations(roots: Sequence[Expr], known: Container[Expr] = ()) -> list[Expr]:
+    """Those that it takes to get from the inputs and `known` to `roots`."""
+    order = topological(roots, lambda expr: () if expr in known else evaluated_arguments(expr))
+    return [expr for expr in order if expr.op not in INPUTS and expr not in known]
 
 
 def _vectors_per_tile(program: Program, target: Target) -> int:
@@ -53,6 +56,7 @@ class _Kernel:
         self.short_of_registers = (
             target.registers <= 16 and self.lanes * program.compute.size * 8 == target.register_bits
         )
+        self.has_tiles = length(program.general) <= LONG
         roundings = {expr.attr for expr in operations(program.general) if expr.op == "stored"}
         self.rounds_to_bfloat16 = BFLOAT16.name in {program.result.name, *(w.dtype.name for w in writes), *roundings}
         streamed = {port.dtype for port in (*reads, *writes) if not port.uniform}
@@ -71,9 +75,9 @@ class _Kernel:
             self.can_bypass(slots[len(reads) + k]) if port.bypass else None for k, port in enumerate(writes)
         ]
         uniform = {leaf for leaf, port in zip(program.inputs, reads, strict=True) if port.uniform}
-        self.program = program = program.with_rare_zeros(uniform)
+        self.program = program = program.with_rare_zeros(uniform) if self.has_tiles else program
         for expr in operations([*program.general, *program.usual, program.rare]):
-            if all(arg in self.invariants for arg in expr.args):
+            if not expr.args or (len(self.invariants) < PART and all(arg in self.invariants for arg in expr.args)):
                 self.invariants[expr] = self.v.operation(expr, [self.invariants[arg] for arg in expr.args])
 
     def can_bypass(self, base: Word) -> Value:
@@ -89,8 +93,9 @@ class _Kernel:
         always_rare = [self.invariants[each] for each in self.program.rare_conditions if each in self.invariants]
         usual_stop = f.word(f"select {self.any_of(always_rare)}, i64 0, i64 {stop}") if always_rare else stop
         with f.loop(lambda: index < stop):
-            with f.steps(index, usual_stop, tile) as general:
-                self.usual_tile(index, vectors, general)
+            if self.has_tiles:
+                with f.steps(index, usual_stop, tile) as general:
+                    self.usual_tile(index, vectors, general)
             end = (index + tile).at_most(stop)
             with f.loop(lambda: index < end):
                 self.general_vector(index, end - index)
@@ -112,7 +117,11 @@ class _Kernel:
                 loaded = [self.from_memory(self.load(dtype, base, at), dtype) for at in positions]
             for values, value in zip(tile, loaded, strict=True):
                 values[leaf] = value
-        self.leave_if_rare(tile, general)
+        if length([self.program.rare]) > PART:  # all at once, since parts keep nothing that they were not asked for
+            self.evaluate([self.program.rare, *self.program.usual], tile)
+            f.leave_if(self.any_of([values[self.program.rare] for values in tile]), general)
+        else:
+            self.leave_if_rare(tile, general)
         self.evaluate(self.program.usual, tile)
         for root, (dtype, base), bypass in zip(self.program.usual, self.outputs, self.bypasses, strict=True):
             results = [values[root] for values in tile]
@@ -191,9 +200,12 @@ class _Kernel:
                 f.store(value, address)
 
     def evaluate(self, roots: Sequence[Expr], tile: Sequence[Values]) -> None:
-        for expr in operations(roots):
-            if expr in tile[0]:
-                continue
+        order = operations(roots, tile[0])
+        if len(order) > PART:
+            for values in tile:
+                values.update(in_parts(self.v, order, values, roots))
+            return
+        for expr in order:
             results = [self.v.operation(expr, [values[arg] for arg in expr.args]) for values in tile]
             if expr.op == "fma" and len(tile) > 1 and self.short_of_registers:
                 results = self.v.in_step(results)
