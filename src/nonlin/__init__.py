@@ -45,6 +45,7 @@ from nonlin._activations import (
 from nonlin._backends.cpu.threads import get_num_threads, set_num_threads
 from nonlin._catalog import catalog
 from nonlin._definition import Activation, activation
+from nonlin._definition.activation import _unpickle as _unpickle
 
 if _TYPE_CHECKING:
     from nonlin._checking.check import check

@@ -16,7 +16,7 @@ import nonlin
 import nonlin.torch as nt
 
 STORED = Path(__file__).parent / "stored"
-RELEASES = sorted(each.name for each in STORED.glob("*"))
+RELEASES = sorted(each.name for each in STORED.glob("[0-9]*"))
 OTHERS = {"ActivationModule", "Learnable", "Report", "patch", "recompute", "register", "unpatch"}
 
 

@@ -49,7 +49,7 @@ class Activation(SavedByName):
         return f"<activation {self.__name__}>"
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        return pickling.reduced(self)
+        return pickling.reduced(self, _unpickle)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if "torch._dynamo" in sys.modules and _is_compiling():
@@ -183,6 +183,14 @@ class Activation(SavedByName):
         if save not in (*PRESETS,):
             raise ValueError(f"{op.name}: save must be 'input', 'output' or 'mask', got {save!r}")
         required_preset(op, (0,), save)
+
+
+def _unpickle(version: int, kind: str, /, *data: Any) -> Any:
+    """Stored formulas call this, as `nonlin._unpickle`, in this release and in all later ones."""
+    return pickling.restored(Activation, version, kind, data)
+
+
+_unpickle.__module__ = "nonlin"
 
 
 @derived

@@ -1,24 +1,21 @@
 """How an activation is pickled: by name if another process can import it, and otherwise by value.
 
 One from a notebook, a script or a closure travels as its traces, which need nothing but nonlin to load. Its Python
-function goes along in a sealed parcel, opened only for a choice of strings, booleans and Nones that has no trace yet.
+function goes along in a sealed parcel, opened only for a choice of options or a vector's length that has no trace yet.
 """
 
 from __future__ import annotations
 
 import contextlib
-import inspect
 import os
-import pkgutil
-import sys
 from collections import deque
-from collections.abc import Callable
-from dataclasses import fields, replace
+from collections.abc import Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
-from nonlin._definition.formula import Formula, Variant
-from nonlin._definition.parcel import Parcel, is_importable
+from nonlin._definition import format1, parcel, records
+from nonlin._definition.formula import Formula
+from nonlin._definition.records import VERSION, Record
 from nonlin._locks import ForkSafeLock
 
 _lock = ForkSafeLock()
@@ -26,26 +23,10 @@ _known: WeakValueDictionary[bytes, Any] = WeakValueDictionary()  # by token, so 
 _recent: deque[Any] = deque(maxlen=32)  # a worker drops its activation between tasks, but should keep the kernels
 
 
-class _Sealed:
-    """Stands in for the function of a formula that was pickled by value."""
-
-    def __init__(self, activation: Any) -> None:
-        formula: Formula = activation._formula
-        self.__name__ = self.__qualname__ = formula.name
-        self.__doc__ = activation.__doc__
-        bare = [each.replace(annotation=each.empty) for each in formula.signature.parameters.values()]
-        self.__signature__ = inspect.Signature(bare)
-        self._parcel = Parcel(formula.function)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        function: Callable[..., Any] = self._parcel.open(self.__name__)
-        return function(*args, **kwargs)
-
-
-def reduced(activation: Any) -> str | tuple[Any, ...]:
-    if activation is vars(sys.modules["nonlin"]).get(name := activation.__name__):
-        return pkgutil.resolve_name, (f"nonlin:{name}",)  # its private module may move
-    if is_importable(activation):
+def reduced(activation: Any, unpickle: parcel.Unpickle) -> str | tuple[Any, ...]:
+    if by_name := parcel.by_public_name(activation):
+        return by_name
+    if parcel.is_importable(activation):
         return str(activation.__qualname__)
     formula: Formula = activation._formula
     with contextlib.suppress(TypeError, ValueError):  # a faulty formula fails when it is called, here or there
@@ -53,20 +34,45 @@ def reduced(activation: Any) -> str | tuple[Any, ...]:
     with _lock:
         token = vars(activation).setdefault("_token", os.urandom(16))
         _known[token] = activation
-    options = {each.name: getattr(formula, each.name) for each in fields(formula) if each.init}
-    if not isinstance(formula.function, _Sealed):
-        options["function"] = _Sealed(activation)
-    traces = {key: each._replace(op=replace(each.op)) for key, each in list(formula.variants.items())}  # no kernels
-    return _restored, (type(activation), token, options, traces)
+    function = parcel.sealed(formula.function, formula.name, activation.__doc__, formula.signature, unpickle)
+    return unpickle, (VERSION, "activation", {"token": token, "function": function} | records.plain_formula(formula))
 
 
-def _restored(kind: type, token: bytes, options: dict[str, Any], traces: dict[tuple[Any, ...], Variant]) -> Any:
-    fresh = kind(Formula(**options))
-    fresh._token = token
+def restored(activation_class: type, version: int, kind: str, data: Sequence[Any]) -> Any:
+    if version > VERSION:
+        raise records.from_later_release(f"in format {version}, and this one reads those up to {VERSION}")
+    match kind:
+        case "activation":
+            return _activation(activation_class, *data)
+        case "value":
+            return records.value_of(*data)
+        case "sealed":
+            return parcel.Sealed(*data)
+        case "code":
+            return parcel.empty_function(*data)
+        case "scope":
+            return parcel.fill_function(*data)
+    raise records.from_later_release(f"with a record of the kind {kind!r}")
+
+
+def _activation(activation_class: type, record: Record) -> Any:
+    formula = records.formula_of(record, parcel.Sealed(record["function"]))
+    fresh = activation_class(formula)
+    fresh._token = record["token"]
     with _lock:
-        activation = _known.setdefault(token, fresh)
+        activation = _known.setdefault(fresh._token, fresh)
         if activation is fresh:
             _recent.append(fresh)
-    for key, variant in traces.items():
+            return fresh
+    for key, variant in formula.variants.items():
         activation._formula.variants.setdefault(key, variant)
     return activation
+
+
+class _Sealed:
+    """Format 1 names this."""
+
+
+def _restored(activation_class: type, *data: Any) -> Any:
+    """Format 1 names this."""
+    return _activation(activation_class, format1.upgraded(*data))

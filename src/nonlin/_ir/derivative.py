@@ -153,6 +153,7 @@ _RULES: dict[str, Callable[..., Expr]] = {
     "softplus_excess": lambda y, a, u, da, du: total(_scaled(p.softplus_excess, da, u),
                                                      _scaled(p.gate, product(product(a, du), -_sign(u)), -abs(u))),
 }  # fmt: skip
+DIFFERENTIABLE = frozenset(_RULES)
 
 
 def _differentiated_arguments(expr: Expr) -> Sequence[Expr]:
