@@ -8,7 +8,7 @@ from functools import cached_property, wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from nonlin._ir import primitives
-from nonlin._ir.derivative import derivative, flattened_by, product, total
+from nonlin._ir.derivative import derivative, flattened_by, gradient, product, total
 from nonlin._ir.expr import BOOLEAN, FALSE, Expr, label, node, select, variable
 from nonlin._ir.tracing import Requirement
 from nonlin._ir.walk import inputs_of, topological, transform
@@ -162,14 +162,15 @@ def vjp(op: Op, wrt: tuple[int, ...], given: tuple[int, ...] = (0,), inner: tupl
     Outputs that are `inner` may lie in a branch that was not taken, so a gradient of 0 wins over their slopes.
     """
     gradients = _fresh(op, "g", [op.output_axis(index) for index in given])
+    pieces = [piece for position in dict.fromkeys(wrt) for piece in op.pieces(position)]
     flows = [
-        (y, g, g == 0 if index in inner else FALSE)
-        for index, gradient in zip(given, gradients, strict=True)
-        for y, g in zip(parts(op.outputs[index]), _pieces(*gradient), strict=True)
+        (dict(zip(pieces, gradient(y, pieces), strict=True)), g, g == 0 if index in inner else FALSE)
+        for index, packed in zip(given, gradients, strict=True)
+        for y, g in zip(parts(op.outputs[index]), _pieces(*packed), strict=True)
     ]
 
     def gradient_of(piece: Expr) -> Expr:
-        return total(*(_cleared(weighted(derivative(y, piece), g, op), dead) for y, g, dead in flows))
+        return total(*(_cleared(weighted(slopes[piece], g, op), dead) for slopes, g, dead in flows))
 
     outputs = tuple(_pack([*map(gradient_of, op.pieces(position))], op.axes[position]) for position in wrt)
     whole = [len(op.inputs) + k for k, index in enumerate(given) if op.like[index] is None]

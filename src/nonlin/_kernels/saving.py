@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from nonlin._ir import primitives
-from nonlin._ir.derivative import derivative
+from nonlin._ir.derivative import gradient
 from nonlin._ir.expr import FALSE, TRUE, ZERO, Expr, flag, select, variable
 from nonlin._ir.text import inline
 from nonlin._ir.tracing import Requirement
@@ -95,7 +95,7 @@ class _Slopes:
 
     def of(self, value: Expr) -> list[Expr]:
         if value not in self._known:
-            self._known[value] = [self._on_one_condition(derivative(value, piece)) for piece in self.pieces]
+            self._known[value] = [*map(self._on_one_condition, gradient(value, self.pieces))]
         return self._known[value]
 
     def _on_one_condition(self, slope: Expr) -> Expr:
