@@ -44,6 +44,7 @@ SECTION = Section("Trouble", lambda settings: [{"does": each} for each in DOES],
 @pytest.fixture
 def tool(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "tools")
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
     return lambda name: importlib.import_module(f"gpu_reporting{name}")
 
 
@@ -86,6 +87,7 @@ def test_a_run_goes_on_past_failures_and_never_passes_for_a_gpus(tool, page, tmp
     assert sections["bits"][0]["figures"]["compared"] == {"values": 512, "gradients": 512, "sums": 16}
     assert all({"nonlin", "pytorch"} <= set(row["figures"]["microseconds"]) for row in sections["host"])
     assert [row["figures"]["bytes"] for row in sections["bandwidth"]] == [2 * 2048 + 64, 5 * 2048 + 3 * 64]
+    assert sections["formulas"][0]["figures"]["difference"] < 1e-6
     model = sections["training"][0]["figures"]
     assert 0 < model["patched"]["launches"] < model["recompute"]["launches"]
     assert 0 == model["eager"]["gradient_difference"] < model["patched"]["gradient_difference"] < 1e-4
@@ -101,7 +103,7 @@ def test_a_run_goes_on_past_failures_and_never_passes_for_a_gpus(tool, page, tmp
     tool(".page").rewrite(page, relabelled)
     text = page.read_text(encoding="utf-8")
     assert "from one Imagined GPU" in text and "nothing has run" not in text.lower()
-    assert "11 succeeded, 4 failed and 1 were not reached" in text and "| no result | no result |" in text
+    assert "12 succeeded, 4 failed and 1 were not reached" in text and "| no result | no result |" in text
     assert "**Failed:** hang: `no end after 1 s`" in text and "| bfloat16 | 1 | 0 of 1,248 |" in text
 
 
