@@ -5,7 +5,7 @@ from nonlin._definition import activation
 from nonlin.math import Expr
 
 
-@activation(examples={"alpha": 1.0})
+@activation(examples={"alpha": 1.0}, save="input")
 def snake(x: Expr, alpha: Expr, beta: Expr | None = None) -> Expr:
     """x + sin²(alpha·x)/beta. beta defaults to alpha, and then alpha = 0 gives the limit x. Smooth. Tends to −inf and
     inf. Accurate up to |alpha·x| = 2²⁰; beyond that the periodic part is only bounded.

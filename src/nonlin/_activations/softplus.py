@@ -59,7 +59,7 @@ def _slopes_from_output(s: Expr) -> tuple[Expr, Expr]:
     return p, m.exp(-s, times=s) - m.where(p == 0, 0, p * m.where(q < 0.5, m.log1p(-q), m.log(p)))
 
 
-@activation
+@activation(save="input")
 def soft_relu(x: Expr, threshold: Real = 40.0) -> Expr:
     """softplus of x limited to [−threshold, threshold]. Slope 0 at both ends. Tends to softplus(∓threshold).
 
@@ -79,7 +79,7 @@ def logsigmoid(x: Expr) -> Expr:
     return m.from_output(y, {x: -m.expm1(y)})
 
 
-@activation
+@activation(save="input")
 def squareplus(x: Expr, b: Real = 4.0) -> Expr:
     """(x + √(x² + b))/2. Smooth, or relu with slope 0 at 0 when b is 0. Tends to 0 and inf.
 
