@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nonlin._definition.formula import MISSING, RUNTIME, Formula, Variant
+from nonlin._definition.vectors import as_number
 from nonlin._frontends import registry
 from nonlin._frontends.base import Frontend
 from nonlin._ir.expr import Expr
@@ -103,7 +104,7 @@ def adopted(formula: Formula, pattern: Pattern, values: Sequence[Any], names: Se
     frontend, values = pattern.frontend, list(values)
     assert frontend is not None
     for k in pattern.numbers:
-        values[k] = float(values[k])
+        values[k] = as_number(values[k])
     like = None if pattern.model is None else values[pattern.model]
     for k in pattern.foreign:
         values[k] = frontend.adopt(values[k], like, f"{formula.name}: {names[k]}")

@@ -8,7 +8,7 @@ import numpy as np
 from nonlin._definition.arguments import Pattern, adopted, pattern_of, variant_of
 from nonlin._definition.formula import Formula, Variant
 from nonlin._definition.inlining import channel_uses, shaped_for_channels
-from nonlin._definition.vectors import entries_of
+from nonlin._definition.vectors import as_number, entries_of
 from nonlin._frontends import registry
 from nonlin._frontends.base import Frontend
 
@@ -101,7 +101,8 @@ class Resolver:
 
     def _with_entries(self, pattern: Pattern, variant: Variant, values: Sequence[Any]) -> tuple[Frontend, list[Any]]:
         """The types of a list's entries have a say in the choice of the front end."""
-        op, values = variant.op, [float(each) if k in pattern.numbers else each for k, each in enumerate(values)]
+        op = variant.op
+        values = [as_number(each) if k in pattern.numbers else each for k, each in enumerate(values)]
         frontend, args = registry.resolve(op, spread(self.formula, pattern, variant, values))
         for k, source in enumerate(sources_of(pattern, variant)):
             if source in pattern.channelwise and not isinstance(args[k], int | float):

@@ -10,6 +10,11 @@ from nonlin._ir.expr import Expr
 MAX_ENTRIES = 64  # each is an operand of the kernel, and so is its gradient
 
 
+def as_number(value: Any) -> float:
+    """An integer stays one, since it may be a bound that no float holds."""
+    return int(value) if isinstance(value, numbers.Integral) else float(value)
+
+
 def length_of(vector: Any, label: str) -> int:
     found: int | None = None
     if isinstance(vector, Expr | Sequence):
@@ -27,7 +32,7 @@ def length_of(vector: Any, label: str) -> int:
 
 def entries_of(vector: Any, label: str) -> Sequence[Any]:
     if isinstance(vector, Expr | Sequence):
-        return [float(each) if isinstance(each, numbers.Real) else each for each in vector]
+        return [as_number(each) if isinstance(each, numbers.Real) else each for each in vector]
     return registry.frontend_of(vector, label).unstack(vector)
 
 

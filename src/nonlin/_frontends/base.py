@@ -59,6 +59,10 @@ class Site(NamedTuple):
         return self._passed((float, int))
 
     @property
+    def ints(self) -> list[int]:
+        return self._passed(int)
+
+    @property
     def layouts(self) -> list[int]:
         """The positions of those that stand in for arrays."""
         return self._passed(Operand)
@@ -80,6 +84,11 @@ def led_by_floats(op: Op, args: Sequence[Any]) -> tuple[Op, Sequence[Any]]:
         return op, args
     position = next((k for k, arg in enumerate(args) if "float" in str(getattr(arg, "dtype", ""))), 0)
     return (led_by(op, position), swapped(args, position)) if position else (op, args)
+
+
+def keeps_integers(op: Op, x: Any) -> bool:
+    """Whether the op computes on integers when this is its first input."""
+    return op.integers and "int" in str(getattr(x, "dtype", ""))
 
 
 class Frontend(ABC):

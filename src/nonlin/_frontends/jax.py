@@ -15,7 +15,7 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from nonlin._backends.portable import Evaluation, Library
-from nonlin._backends.portable.evaluate import Interpreter, as_bound
+from nonlin._backends.portable.evaluate import Interpreter
 from nonlin._backends.portable.library import upper_half_mask
 from nonlin._frontends.base import led_by_floats
 from nonlin._frontends.immutable import ImmutableFrontend, as_tensor_data, check_parameters, tensor_type
@@ -24,6 +24,7 @@ from nonlin._ir.derivative import derivative, flattened_by, product
 from nonlin._ir.expr import FALSE, ZERO, Expr, variable
 from nonlin._kernels import dtypes
 from nonlin._kernels.dtypes import DType
+from nonlin._kernels.integers import as_bound
 from nonlin._kernels.layout import result_type
 from nonlin._kernels.op import Op, derived
 

@@ -14,12 +14,13 @@ from nonlin._backends.cpu.native import launcher
 from nonlin._backends.cpu.plan import Plan, Team
 from nonlin._backends.cpu.threads import POOL
 from nonlin._frontends import numpy_subclasses, requirements
-from nonlin._frontends.base import Frontend, Function, Site
+from nonlin._frontends.base import Frontend, Function, Site, keeps_integers
 from nonlin._frontends.numpy_library import NUMPY, element_type, numpy_dtype
 from nonlin._frontends.plans import remember, remember_in
 from nonlin._frontends.shortcuts import Arrays, Lines, add_launch, add_results, answer, listed, subjects
 from nonlin._kernels import dtypes
 from nonlin._kernels.aliasing import Aliasing
+from nonlin._kernels.integers import EXACT, needs_an_array
 from nonlin._kernels.layout import NUMBER, Operand, axis_order, check_boolean, check_out, result_type, results_of
 from nonlin._kernels.op import Op
 
@@ -117,6 +118,8 @@ class NumPyFrontend(Frontend):
         return as_array(value, label)
 
     def apply(self, op: Op, args: Sequence[Any], out: Sequence[Any] = ()) -> Sequence[Any]:
+        if op.integers and any(map(needs_an_array, args)) and keeps_integers(op, args[0]):
+            args = [np.array(arg, "i8" if arg < 2**63 else "u8") if needs_an_array(arg) else arg for arg in args]
         given = args
         if out:
             _check_writable(op, out)
@@ -152,7 +155,7 @@ class NumPyFrontend(Frontend):
             found = site.op.plans.get(
                 _key([*self.arguments(site, values), *(values[position] for position in site.out)])
             )
-            if found is not None and not found[0].slabs:
+            if found is not None and not found[0].slabs and not any(map(needs_an_array, (*values, *site.constants))):
                 remember_in(known, key, self._run(site, found[0], values))
             return result
 
@@ -164,6 +167,10 @@ class NumPyFrontend(Frontend):
 
     def _run(self, site: Site, plan: Plan, values: Sequence[Any]) -> Function:
         lines = Lines(site.names)
+        unseen = [position for position in site.ints if position not in subjects(site)]  # by the key
+        if unseen and keeps_integers(site.op, self.arguments(site, values)[0]):
+            small = " and ".join(f"-{EXACT} <= v{position} <= {EXACT}" for position in unseen)
+            lines.add(f"if not ({small}): return {lines.name(super().prepare(site))}({listed(site.names)})")
         words, results = add_results(lines, Arrays(_allocator, "v{}", "r{}", _addresses), site, plan, values)
         add_launch(lines, launcher(_DATA_OFFSET), self._team, plan, words)
         return lines.returning(answer(site, results))

@@ -254,6 +254,8 @@ def real(value: Any) -> Expr:
     """`value` as a real expression. A condition counts as 1 or 0."""
     if isinstance(value, Expr):
         return select(value, ONE, ZERO) if value.is_condition else value
+    if isinstance(value, numbers.Integral) and 2**53 < abs(int(value)) < 2**64:  # for integer data
+        return const(Fraction(int(value)))
     if isinstance(value, numbers.Real):
         return const(value if isinstance(value, Fraction) else float(value))
     if _is_boolean(value):

@@ -16,6 +16,7 @@ from nonlin._ir.expr import Expr, variable
 from nonlin._ir.tracing import MAX_OPERATIONS, Requirement
 from nonlin._ir.walk import inputs_of, substitute, topological, values_only
 from nonlin._kernels.dtypes import DType
+from nonlin._kernels.integers import needs_an_array
 from nonlin._kernels.layout import Shape, broadcast_shape
 from nonlin._kernels.op import Op, derived
 
@@ -140,7 +141,8 @@ class _Chains(Generic[N]):
                 self.of[node] = self.chain(node, step.op)
 
     def leaf(self, arg: Any) -> Expr:
-        key = float(arg).hex() if isinstance(arg, int | float) else arg  # since 0.0 == -0.0
+        is_float = isinstance(arg, int | float) and not needs_an_array(arg)
+        key = float(arg).hex() if is_float else arg  # since 0.0 == -0.0
         leaf = self.leaves.setdefault(key, variable(f"operand[{len(self.leaves)}]"))
         self.behind[leaf] = arg
         return leaf

@@ -8,9 +8,10 @@ from operator import or_
 from typing import NamedTuple
 
 from nonlin._ir.expr import CONDITIONS, FALSE, ONE, ZERO, Expr, node
-from nonlin._ir.walk import INPUTS, evaluated_arguments, length, rebuild, topological, transform, values_only
+from nonlin._ir.walk import INPUTS, evaluated_arguments, length, rebuild, topological, transform
 from nonlin._kernels import dtypes
 from nonlin._kernels.dtypes import DType
+from nonlin._kernels.integers import for_integers
 from nonlin._kernels.op import Op, derived, parts
 from nonlin._numerics import precision
 from nonlin._numerics.lower import lower
@@ -96,7 +97,7 @@ def program_for(op: Op, result: DType, outputs: tuple[DType, ...]) -> Program:
         if compute.kind == "float":
             lowered += lower(parts(output), _precision(compute, result, dtype if dtype.kind == "float" else result))
         else:
-            lowered += values_only(parts(output))
+            lowered += for_integers(parts(output), compute)
             if strangers := [expr.op for expr in topological(lowered) if expr.op not in _FOR_INTEGERS]:
                 raise TypeError(
                     f"{op.name}: integers=True is for a formula that only compares and selects, got one that uses "

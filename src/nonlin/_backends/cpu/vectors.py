@@ -12,6 +12,7 @@ from nonlin._backends.cpu.writer import Function, Value, mangled, vector
 from nonlin._ir.expr import Expr
 from nonlin._kernels import dtypes
 from nonlin._kernels.dtypes import DType
+from nonlin._kernels.integers import limits
 
 _ARITHMETIC = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "and": "and", "or": "or"}
 _INTRINSICS = {"fma": "fma", "abs": "fabs", "sqrt": "sqrt", "floor": "floor", "round": "roundeven"}
@@ -117,7 +118,14 @@ class Vectors:
     def _saturate(self, value: Value, dtype: DType) -> Value:
         """A bound for integer data: truncated toward zero, and limited to the data's range."""
         if dtype.kind in ("int", "uint"):
-            value = self._to("sitofp" if dtype.kind == "int" else "uitofp", "double", value)
+            (least, most), (own_least, own_most) = limits(self.compute), limits(dtype)
+            if own_least < least:
+                value = self._intrinsic("smax", value, self.splat(element_type(dtype), least))
+            if own_most > most:
+                smaller = "smin" if dtype.kind == "int" else "umin"
+                value = self._intrinsic(smaller, value, self.splat(element_type(dtype), most))
+            extension = "sext" if dtype.kind == "int" else "zext"
+            return self.f.cast("trunc" if dtype.size > self.compute.size else extension, value, self.real)
         name = "fptosi" if self.compute.kind == "int" else "fptoui"
         return self.f.intrinsic(self.real, f"{name}.sat.{mangled(self.real)}.{mangled(value.type)}", value)
 

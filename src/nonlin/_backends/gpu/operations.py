@@ -12,6 +12,7 @@ from itertools import count
 
 from nonlin._ir.expr import Expr
 from nonlin._kernels.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, MASK, NUMBER, DType, rounding_type
+from nonlin._kernels.integers import limits
 from nonlin._kernels.layout import Shape
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
@@ -125,17 +126,27 @@ class Operations:
             value = f"{value}.to(tl.float32)"
         if self.compute.kind == "float":
             return self.let(f"{value}.to({self.real})")
+        if dtype.kind in ("int", "uint"):
+            return self._saturate_integer(value, dtype)
         return self._saturate(self.let(f"{value}.to(tl.float64)"))
+
+    def _saturate_integer(self, bound: str, dtype: DType) -> str:
+        """Limited to the data's range while it has its own type, since a float64 would round it."""
+        (least, most), (own_least, own_most) = limits(self.compute), limits(dtype)
+        if own_least < least:
+            bound = self.let(f"tl.maximum({bound}, {self.full(least, type_name(dtype))})")
+        if own_most > most:
+            bound = self.let(f"tl.minimum({bound}, {self.full(most, type_name(dtype))})")
+        return self.let(f"{bound}.to({self.real})")
 
     def _saturate(self, bound: str) -> str:
         """A bound for integer data: truncated toward zero, and limited to the data's range. NaN becomes 0."""
-        span = 2 ** (8 * self.compute.size)
-        low = -span // 2 if self.compute.kind == "int" else 0
-        above = self.let(f"{bound} >= {self.full(float(low + span), 'tl.float64')}")
+        low, high = limits(self.compute)
+        above = self.let(f"{bound} >= {self.full(float(high + 1), 'tl.float64')}")
         below = self.let(f"{bound} <= {self.full(float(low), 'tl.float64')}")
         inside = self.let(f"tl.where({bound} == {bound}, {bound}.to({self.real}), {self.constant(0)})")
         limited = self.let(f"tl.where({below}, {self.constant(low)}, {inside})")
-        return self.let(f"tl.where({above}, {self.constant(low + span - 1)}, {limited})")
+        return self.let(f"tl.where({above}, {self.constant(high)}, {limited})")
 
     def narrow(self, value: str, source: DType, dtype: DType) -> str:
         """From `source` to an element of `dtype`, rounded once, to nearest even. The value may have any shape."""

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 from nonlin._backends.portable.expand import expand
 from nonlin._backends.portable.library import Library, shape_of
-from nonlin._ir.expr import Expr
-from nonlin._ir.walk import INPUTS, evaluated_arguments, topological, values_only
+from nonlin._ir.expr import Expr, Number
+from nonlin._ir.walk import INPUTS, evaluated_arguments, topological
 from nonlin._kernels import dtypes
 from nonlin._kernels.dtypes import DType
+from nonlin._kernels.integers import as_bound, for_integers, limits
 from nonlin._kernels.layout import Operand, output_type, result_type
 from nonlin._kernels.op import Op, derived, parts
 from nonlin._numerics import precision
@@ -22,6 +23,11 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
 }  # fmt: skip
 
 
+def _whole(value: Number) -> Number:
+    """A Fraction is no number to an array library."""
+    return value if isinstance(value, float) else int(value)
+
+
 class _Steps:
     """Expressions, expanded for a compute type and put in order."""
 
@@ -30,9 +36,10 @@ class _Steps:
         real = compute.kind == "float"
         accuracy = precision.FLOAT64 if compute is dtypes.FLOAT64 else precision.FLOAT32
         accuracy = replace(accuracy, has_spare_bits=result is not compute)
-        self._roots = expand(roots, accuracy, lacks) if real else values_only(roots)
+        self._roots = expand(roots, accuracy, lacks) if real else for_integers(roots, compute)
         self._order = topological(self._roots, evaluated_arguments)
-        self._constants = {e: accuracy.round(e.attr) if real else e.attr for e in self._order if e.op == "const"}
+        rounded = accuracy.round if real else _whole
+        self._constants = {expr: rounded(expr.attr) for expr in self._order if expr.op == "const"}
         self._last_reader = {arg: expr for expr in self._order for arg in evaluated_arguments(expr)}
         self._last_reader |= {root: root for root in self._roots}
 
@@ -84,11 +91,20 @@ class Interpreter(NamedTuple):
         return _steps(self.op, roots, self.compute, self.result, self.library.lacks).run(inputs, self.library)
 
 
-def as_bound(value: float, dtype: DType) -> int:
-    """A Python number as a bound for integer data: truncated, and limited to the data's range."""
-    span = 1 << 8 * dtype.size
-    least = -span // 2 if dtype.kind == "int" else 0
-    return int(min(max(value, least), least + span - 1))
+def _as_bounds(array: Any, dtype: DType, library: Library) -> Any:
+    """`as_bound` for each element."""
+    source, (least, most) = library.dtype_of(array), limits(dtype)
+    where, cast = library.function("where"), library.cast
+    if source.kind == "float":
+        array = cast(array, source := dtypes.compute_type(source, high=False))
+        below, above = array <= cast(float(least), source), array >= cast(float(most + 1), source)
+        inside = cast(where(below | above | (array != array), cast(0.0, source), array), dtype)
+        return where(below, cast(least, dtype), where(above, cast(most, dtype), inside))
+    if source is not dtypes.BOOL and limits(source)[0] < least:
+        array = where(array < cast(least, source), cast(least, source), array)
+    if source is not dtypes.BOOL and limits(source)[1] > most:
+        array = where(array > cast(most, source), cast(most, source), array)
+    return array
 
 
 class Evaluation:
@@ -113,8 +129,9 @@ class Evaluation:
         op, inputs = self._op, dict[Expr, Any]()
         for position in positions:
             value, axis = self._args[position], op.axes[position]
-            if isinstance(value, int | float) and self._compute.kind != "float":
-                value = as_bound(value, self._compute)
+            if self._compute.kind != "float":
+                is_number = isinstance(value, int | float)
+                value = as_bound(value, self._compute) if is_number else _as_bounds(value, self._compute, self._library)
             if not op.inputs[position].is_condition:
                 value = self._library.cast(value, self._compute)
             pieces = [value] if axis is None else self._library.halves(value, axis)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from nonlin._frontends.base import Frontend, Function, Site, led_by_floats
+from nonlin._frontends.base import Frontend, Function, Site, keeps_integers, led_by_floats
 from nonlin._frontends.shortcuts import Lines, answer, listed
 from nonlin._frontends.torch import batching, checks, dispatcher, keeping, nested, private, transforms
 from nonlin._frontends.torch.context import are_plain, is_exporting, is_plain, may_have_tangents, needing_grad
@@ -16,6 +16,7 @@ from nonlin._frontends.torch.guards import Decision, Prepared, named, with_addre
 from nonlin._frontends.torch.launching import add_kernel
 from nonlin._frontends.torch.library import element_type, shape_of
 from nonlin._frontends.torch.recording import ANCHOR, Kept, record_of
+from nonlin._kernels.integers import needs_an_array
 from nonlin._kernels.op import Op, derived
 from nonlin._kernels.saving import Scheme
 
@@ -31,6 +32,8 @@ def _check(prepared: Prepared, values: Sequence[Any]) -> Any:
     """Any call that nothing has been prepared for. One on plain tensors that nobody is watching is prepared here."""
     site, op = prepared.site, prepared.site.op
     checks.tensors(op, FRONTEND.arguments(site._replace(channelwise=()), values), site.targets(values))
+    if _has_large_ints(site, values):
+        return _with_ints_as_tensors(site, values)
     is_ordinary = not (private.is_intercepted() or may_have_tangents()) and are_plain(values)
     is_reshaped = site.channelwise and not (is_ordinary and (site.is_activation or not needing_grad(values)))
     if is_reshaped or values[site.inputs[0]].dtype is torch.bool:
@@ -49,10 +52,29 @@ def _check(prepared: Prepared, values: Sequence[Any]) -> Any:
     decide = partial(_decide, site, cuts={})
     kept = decide(values)
     run, kinds, in_place = _prepare(site, values, kept, True), keeping.deciding(site, kept), bool(kept and site.out)
+    kinds += [int] * bool(site.ints and keeps_integers(op, values[site.inputs[0]]))
     by_numbers = not (in_place or any(issubclass(kind, Tensor) for kind in kinds))
-    prepared.add(values, run, Decision(decide, kept, by_numbers) if kinds or in_place else None)
+
+    def outcome(values: Sequence[Any]) -> object:
+        return _has_large_ints(site, values) or decide(values)
+
+    prepared.add(values, run, Decision(outcome, kept, by_numbers) if kinds or in_place else None)
     values = with_addresses(site, values)
     return named(op, run, *values) if private.is_profiling() and not (kept or site.is_inner) else run(*values)
+
+
+def _has_large_ints(site: Site, values: Sequence[Any]) -> bool:
+    has_any = site.op.integers and any(map(needs_an_array, (*values, *site.constants)))
+    return has_any and keeps_integers(site.op, values[site.inputs[0]])
+
+
+def _with_ints_as_tensors(site: Site, values: Sequence[Any]) -> Any:
+    op, args = site.op, FRONTEND.arguments(site, values)
+    checks.parameters(op, args)  # which it could not do with tensors on a device
+    for k, arg in enumerate(args):
+        if needs_an_array(arg):
+            args[k] = torch.full((), arg, dtype=torch.int64 if arg < 2**63 else torch.uint64, device=args[0].device)
+    return FRONTEND.answer(site, values, FRONTEND.apply(op, args, [values[position] for position in site.out]))
 
 
 def _decide(site: Site, values: Sequence[Any], cuts: dict[tuple[int, ...], Scheme]) -> Kept | None:
