@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 from support import references
 from support.cases import BFLOAT16, CASES, DTYPES, GATED, Case
+from support.portable import eagerly
 from support.ulp import evenly_in_ulp, same_bits, ulp_errors
 
 import nonlin
+from nonlin._frontends.numpy_library import NUMPY
 
 KNOWN = json.loads((Path(__file__).parent / "data/known_answers.json").read_text())["cases"]
 
@@ -131,6 +133,49 @@ def test_a_flat_piece_has_gradient_0_whatever_g_holds(case, x):
 def test_relu_of_negative_zero_is_positive(dtype):
     for f in (nonlin.relu, nonlin.relu6):
         assert same_bits(f(np.full(70, -0.0, dtype)), np.zeros(70, dtype))
+
+
+# Each with the side on which it is negative and vanishes.
+VANISHING = [
+    *((Case(name), -1) for name in ("silu", "swish", "gelu", "quick_gelu", "mish", "hardswish", "swiglu", "geglu")),
+    (Case("gelu", {"approximate": "tanh"}), -1), (Case("geglu", {"approximate": "tanh"}), -1),
+    (Case("logsigmoid"), 1), (Case("softplus", {"beta": -2.0}), 1), (Case("softplus", {"beta": -(2.0**100)}), 1),
+    (Case("leaky_relu", {"negative_slope": 0.0}), -1), (Case("elu", {"alpha": 0.0}), -1),
+]  # fmt: skip
+
+
+def far_out(side, dtype):
+    """From where every such tail has underflowed, through each stage of the far path, to the infinity."""
+    first = 800 if dtype == np.float64 else 115
+    x = [
+        *np.geomspace(first, 8 * first, 60),
+        *np.geomspace(8 * first, float(ml_dtypes.finfo(dtype).max) / 2, 19),
+        np.inf,
+    ]
+    return (side * np.array(x)).astype(dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("case", "side"), VANISHING, ids=str)
+def test_a_negative_tail_ends_in_negative_zero(case, side, dtype):
+    x = far_out(side, dtype)
+    for got in (case.evaluate(x), case.evaluate(x, precision="high"), *eagerly(case, NUMPY, np.asarray, 1)(x)):
+        assert same_bits(got, np.full(len(x), -0.0, dtype))
+
+
+@pytest.mark.parametrize(("case", "side"), VANISHING, ids=str)
+def test_a_negative_tail_ends_in_negative_zero_on_a_gpu(case, side, gpu):
+    x = far_out(side, np.float32)
+    inputs = [x, np.ones_like(x)][: 1 + (case.name in GATED)]
+    assert same_bits(gpu.get(case.function(*map(gpu.put, inputs), **case.parameters)), np.full_like(x, -0.0))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_positive_tail_ends_in_positive_zero(dtype):
+    for case, side in ((Case("softplus"), -1), (Case("sigmoid"), -1), (Case("swish", {"beta": -2.0}), 1)):
+        x = far_out(side, dtype)
+        for got in (case.evaluate(x), *eagerly(case, NUMPY, np.asarray, 1)(x)):
+            assert same_bits(got, np.zeros_like(x))
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

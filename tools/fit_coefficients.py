@@ -8,11 +8,13 @@ at a time, lowest order first, and the rest are adjusted so that they absorb the
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from itertools import groupby
 from pathlib import Path
 
 import mpmath as mp
 
+from nonlin._numerics.composite import ERFINV_REACH
 from nonlin._numerics.logistic import TANH_REACH
 from nonlin._numerics.normal import ERF_REACH
 
@@ -62,6 +64,13 @@ def relative(name: str, about: str, f: Callable[[Real], Real], low: Real, high: 
 
 def mills(a: Real) -> Real:
     return mp.ncdf(-a) * mp.exp(a * a / 2)
+
+
+@cache
+def erfinv_gain(w: Real) -> Real:
+    """erfinv(x) over its first term, at w = −ln(1 − x²)."""
+    x = mp.sqrt(-mp.expm1(-w))
+    return mp.erfinv(x) / (mp.sqrt(mp.pi) / 2 * x)
 
 
 HALF_LN2 = mp.log(2) / 2 + 0.0001  # the margin is for the rounding of log2(e), which picks n
@@ -115,6 +124,15 @@ PROBLEMS = [
         mills,
         lambda a: 1 / mills(a),
         at_zero=0.5,
+    ),
+    Problem(
+        "ERFINV",
+        "erfinv(x) = √π/2·x·(1 + π/12·w·P(w)/Q(w)) with w = −ln(1 − x²), for every float below 1",
+        lambda precision: (0, ERFINV_REACH[precision]),
+        lambda w: (erfinv_gain(w) - 1) / (mp.pi / 12 * w),
+        lambda w: mp.pi / 12 * w / erfinv_gain(w),
+        at_zero=1,
+        precisions=tuple(ERFINV_REACH),
     ),
     odd_series("SIN", "sin(r) = r + r³·P(r²), |r| ≤ 0.56π", mp.sin, 0.56 * mp.pi),
     Problem(

@@ -47,6 +47,7 @@ __all__ = [
     "e",
     "erf",
     "erfc",
+    "erfinv",
     "exp",
     "exp2",
     "expm1",
@@ -382,6 +383,12 @@ def erf(x: Real) -> Expr:
 def erfc(x: Real) -> Expr:
     """1 − erf(x), accurate for large x."""
     return _apply("erfc", x)
+
+
+@_lifted
+def erfinv(x: Real) -> Expr:
+    """The inverse of `erf`, for |x| ≤ 1."""
+    return _apply("erfinv", x)
 
 
 @_lifted

@@ -63,6 +63,11 @@ def cube_root(x):
     return y, y / (3 * x), -2 * y / (9 * x * x)
 
 
+def inverse_erf(x):
+    y = mp.erfinv(x) if abs(x) > 2**-60 else x / gauss(0)
+    return y, 1 / gauss(y), 2 * y / gauss(y) ** 2
+
+
 RATE = 0.6875
 FUNCTIONS = {
     "abs": Function(m.abs, lambda x: (abs(x), mp.sign(x), 0), (inf, 0.0, 0.0, inf)),
@@ -124,6 +129,7 @@ FUNCTIONS = {
     "ceil": Function(m.ceil, lambda x: (mp.ceil(x), 0, 0), (-inf, -0.0, 0.0, inf)),
     "trunc": Function(m.trunc, lambda x: (int(x), 0, 0), (-inf, -0.0, 0.0, inf)),
     "cbrt": Function(m.cbrt, cube_root, (-inf, -0.0, 0.0, inf)),
+    "erfinv": Function(m.erfinv, inverse_erf, (nan, -0.0, 0.0, nan), -1, 1),
     "log2": Function(m.log2, logarithm(2), (nan, -inf, -inf, inf), low=0),
     "log10": Function(m.log10, logarithm(10), (nan, -inf, -inf, inf), low=0),
     "tan": Function(m.tan, lambda x: (mp.tan(x), mp.sec(x) ** 2, 2 * mp.tan(x) * mp.sec(x) ** 2),
@@ -208,7 +214,7 @@ def test_special_values(name):
 
 
 ELEMENTARY = ["ceil", "trunc", "cbrt", "exp2", "log2", "log10", "tan", "asin", "acos", "sinh", "cosh", "asinh", "acosh",
-              "atanh"]  # fmt: skip
+              "atanh", "erfinv"]  # fmt: skip
 
 
 @WIDE
@@ -233,6 +239,7 @@ EDGES = {
     "asin": {1: (np.pi / 2, inf), -1: (-np.pi / 2, inf), 1.5: (nan, nan), 0: (0, 1)},
     "acos": {1: (0, -inf), -1: (np.pi, -inf), -1.5: (nan, nan), 1.5: (nan, nan)},
     "atanh": {1: (inf, inf), -1: (-inf, inf), 3: (nan, -0.125), 0: (0, 1)},
+    "erfinv": {1: (inf, inf), -1: (-inf, inf), 1.5: (nan, nan)},
     "acosh": {1: (0, inf), 0.5: (nan, nan), -(2.0**70): (nan, 2.0**-70), inf: (inf, 0)},
     "asinh": {0: (0, 1), -inf: (-inf, 0)},
     "sinh": {0: (0, 1), -inf: (-inf, inf)},

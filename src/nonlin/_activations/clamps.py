@@ -33,7 +33,7 @@ def hardswish(x: Expr, inplace: bool = False) -> Expr:
     Howard et al., "Searching for MobileNetV3", 2019.
     """
     inner = m.with_derivative(x * ((x + 3) * (1 / 6)), {x: m.fma(x, 1 / 3, 0.5)})
-    return m.where(x <= -3, 0, m.where(x >= 3, x, inner))
+    return m.where(x <= -3, -0.0, m.where(x >= 3, x, inner))
 
 
 @activation

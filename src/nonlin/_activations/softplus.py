@@ -2,20 +2,8 @@
 
 from nonlin import math as m
 from nonlin._definition import activation
+from nonlin._ir import ramps
 from nonlin.math import Expr, Real
-
-
-def _entropy(z: Expr) -> Expr:
-    """softplus(z) − z·σ(z), which is even, as a sum of two positive terms."""
-    tail = -m.abs(z)
-    return m.with_derivative(
-        m.softplus(tail) + m.sigmoid(tail, times=-tail), {z: m.sigmoid(z, times=m.sigmoid(-z, times=-z))}
-    )
-
-
-def _ramp(x: Expr, z: Expr, width: Real) -> Expr:
-    """width·softplus(z) for z = x/width, taking the linear part from x, since z may overflow where x does not."""
-    return m.where(z <= 0, 0, x) + m.softplus(-m.abs(z), times=width)
 
 
 @activation
@@ -25,10 +13,9 @@ def softplus(x: Expr, beta: Real = 1.0, threshold: Real | None = None) -> Expr:
     Dugas et al., "Incorporating Second-Order Functional Knowledge for Better Option Pricing", 2000.
     """
     m.require(m.abs(beta) > 0, "beta must not be 0")
-    z = beta * x
-    y = m.with_derivative(_ramp(x, z, 1 / beta), {x: m.sigmoid(z), beta: -_entropy(z) / beta / beta})
+    y = ramps.of_sharpness(x, beta)
     if threshold is not None:
-        return m.where(z > threshold, x, y)
+        return m.where(beta * x > threshold, x, y)
     return m.from_output(y, {x: -m.expm1(-beta * y)})
 
 
@@ -40,23 +27,12 @@ def scaled_softplus(x: Expr, alpha: Expr, clip: Real | None = None) -> Expr:
     TensorFlow 1's tf.contrib.nn.scaled_softplus.
     """
     m.require(alpha > 0, "alpha must be positive")
-    z = x / alpha
-    slope, tail = m.sigmoid(z), m.sigmoid(-m.abs(z))
-    if clip is not None:  # the gradient then needs the value too, and this form shares its exponential
-        slope = m.surrogate(m.where(z < 0, tail, 1 - tail), slope)
-    y = m.with_derivative(_ramp(x, z, alpha), {x: slope, alpha: _entropy(z)})
+    y = ramps.of_width(x, alpha) if clip is None else m.minimum(ramps.of_width(x, alpha, shared=True), clip)
+    slopes = {x: -m.expm1(-(y / alpha)), alpha: ramps.entropy_from_output(y / alpha)}
     if clip is None:
-        return m.from_output(y, dict(zip((x, alpha), _slopes_from_output(y / alpha), strict=True)))
-    y = m.minimum(y, clip)
-    clipped, (along_x, along_alpha) = y >= m.stored(clip), _slopes_from_output(y / alpha)
-    slopes = {x: m.where(clipped, 0, along_x), alpha: m.where(clipped, 0, along_alpha), clip: m.where(clipped, 1, 0)}
-    return m.from_output(y, slopes)
-
-
-def _slopes_from_output(s: Expr) -> tuple[Expr, Expr]:
-    """σ(z) and the entropy of z, from s = softplus(z): p = 1 − q and s·q − p·ln p, where q = e⁻ˢ."""
-    p, q = -m.expm1(-s), m.exp(-s)
-    return p, m.exp(-s, times=s) - m.where(p == 0, 0, p * m.where(q < 0.5, m.log1p(-q), m.log(p)))
+        return m.from_output(y, slopes)
+    clipped = y >= m.stored(clip)
+    return m.from_output(y, {**{each: m.where(clipped, 0, slope) for each, slope in slopes.items()}, clip: clipped})
 
 
 @activation(save="input")
@@ -66,8 +42,7 @@ def soft_relu(x: Expr, threshold: Real = 40.0) -> Expr:
     PaddlePaddle's soft_relu, with the true derivative.
     """
     m.require(threshold >= 0, "threshold must not be negative")
-    z = m.where(x >= threshold, threshold, m.where(x <= -threshold, -threshold, x))
-    y = m.with_derivative(m.softplus(z), {z: m.sigmoid(z)})
+    y = ramps.softplus(m.where(x >= threshold, threshold, m.where(x <= -threshold, -threshold, x)))
     flat = (y <= m.stored(m.softplus(-threshold))) | (y >= m.stored(m.softplus(threshold)))
     return m.from_output(y, {x: m.where(flat, 0, -m.expm1(-y))})
 
@@ -75,7 +50,7 @@ def soft_relu(x: Expr, threshold: Real = 40.0) -> Expr:
 @activation
 def logsigmoid(x: Expr) -> Expr:
     """ln σ(x) = −softplus(−x), the log-likelihood of logistic regression. Smooth. Tends to −inf and 0."""
-    y = m.with_derivative(-m.softplus(-x), {x: m.sigmoid(-x)})
+    y = -ramps.softplus(-x)
     return m.from_output(y, {x: -m.expm1(y)})
 
 

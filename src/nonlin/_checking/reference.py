@@ -87,6 +87,22 @@ def _sigmoid(mp: Any, u: Any) -> Any:
     return 1 / (1 + _exp(mp, -u))
 
 
+def _softplus(mp: Any, u: Any) -> Any:
+    return max(u, 0) + _log1p(mp, _exp(mp, -abs(u)))
+
+
+def _mish_slope(mp: Any, x: Any) -> Any:
+    ramp = _softplus(mp, x)
+    bump = 4 * _sigmoid(mp, 2 * ramp) * _sigmoid(mp, -2 * ramp) * _sigmoid(mp, x)
+    return _tanh(mp, ramp) + (x * bump if bump else 0)
+
+
+def _erfinv(mp: Any, x: Any) -> Any:
+    if mp.mag(x) < -mp.prec:
+        return x * mp.sqrt(mp.pi) / 2
+    return mp.nan if abs(x) > 1 else mp.erfinv(x)
+
+
 def _scaled(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     """a·f(u), which is 0 where f has vanished, whatever a is."""
     return lambda mp, a, u: a * value if (value := function(mp, u)) else mp.zero
@@ -122,6 +138,11 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "expm1_excess":    lambda mp, x: _series(mp, x, 2, 2, lambda x: _exp(mp, x) - 1 - x) if x < mp.inf else x,
     "erf":             _erf,
     "erfc":            _erfc,
+    "erfinv":          _erfinv,
+    "erfinv_slope":    lambda mp, x: mp.sqrt(mp.pi) / 2 * mp.exp(_erfinv(mp, x) ** 2),
+    "ramp":            lambda mp, x, z, width: (x if z > 0 else 0) + width * _softplus(mp, -abs(z)),
+    "mish":            lambda mp, x: x * gate if (gate := _tanh(mp, _softplus(mp, x))) else gate,
+    "mish_slope":      _mish_slope,
     "sin":             _sin,
     "cos":             _cos,
     "sin_squared":     lambda mp, x: _sin(mp, x) ** 2,

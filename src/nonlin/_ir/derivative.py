@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 
 from nonlin._ir import primitives as p
+from nonlin._ir import ramps
 from nonlin._ir.expr import FALSE, ONE, TRUE, ZERO, Expr, Real, apply, real, select
 from nonlin._ir.walk import INPUTS, inputs_of, length, topological
 
@@ -140,6 +141,11 @@ _RULES: dict[str, Callable[..., Expr]] = {
     "expm1_excess": lambda y, x, dx: _scaled(p.expm1, dx, x),
     "erf":          lambda y, x, dx: _scaled(p.exp, product(_ERF_SLOPE, dx), -apply("wide", x * x)),
     "erfc":         lambda y, x, dx: _scaled(p.exp, product(-_ERF_SLOPE, dx), -apply("wide", x * x)),
+    "erfinv":       lambda y, x, dx: product(apply("erfinv_slope", x), dx),
+    "erfinv_slope": lambda y, x, dx: product(2 * apply("erfinv", x) * y * y, dx),
+    "mish":         lambda y, x, dx: product(apply("mish_slope", x), dx),
+    "mish_slope":   lambda y, x, dx: product(ramps.mish_curvature(x), dx),
+    "ramp":         lambda y, x, z, w, dx, dz, dw: total(product(p.gate(1, z), dx), product(ramps.entropy(z), dw)),
     "sin":          lambda y, x, dx: product(apply("cos", x), dx),
     "cos":          lambda y, x, dx: product(-apply("sin", x), dx),
     "sin_squared":  lambda y, x, dx: product(apply("sin", 2 * x), dx),

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache
 
-from nonlin._ir.expr import ONE, ZERO, Expr, select
+from nonlin._ir.expr import ZERO, Expr, select
 from nonlin._ir.primitives import LN2, fma
 from nonlin._numerics import coefficients
 from nonlin._numerics.doubleword import Pair
-from nonlin._numerics.machine import at_least, at_most, horner, shift_left, shortcut
+from nonlin._numerics.machine import at_least, at_most, horner, shift_left, shortcut, zero_like
 from nonlin._numerics.precision import Precision
 
 
@@ -77,9 +77,8 @@ class Exponential:
     def absorb(self, factor: Expr, rest: Expr | None = None) -> Expr:
         """factor·rest, in which a vanished exponential wins over an infinite factor."""
         rest = self.rest if rest is None else rest
-        return shortcut(
-            self.far, factor * rest if factor.op == "const" else select(rest == 0, 0, factor * rest), factor
-        )
+        lifted = factor * rest if factor.op == "const" else select(rest == 0, zero_like(factor), factor * rest)
+        return shortcut(self.far, lifted, factor)
 
 
 def near_limit(precision: Precision) -> float:
@@ -147,9 +146,3 @@ def saturation(a: Expr, rate: Fraction, precision: Precision) -> Expr:
     shifted, n = nearest_multiple(a, -LN2 / rate, precision)
     power = shift_left(shifted, precision.fraction_bits)
     return fma(-power, expm1_series(fma(n, -precision.round(LN2 / rate), -a), precision, rate), 1 - power)
-
-
-def expm1_excess(x: Expr, precision: Precision) -> Expr:
-    """expm1(x) − x. Below −1 both terms of eˣ + (−1 − x) are positive; above 1 they cancel two bits at most."""
-    near = x * horner(x, coefficients.EXPM1_EXCESS[precision.name]) * x
-    return select(abs(x) < 1, near, exp(ONE, Pair(x), precision) - (at_most(x, precision.largest) + 1))

@@ -2,7 +2,7 @@
 
 from fractions import Fraction
 
-from nonlin._ir.expr import Expr, const, select
+from nonlin._ir.expr import Expr, select
 from nonlin._ir.primitives import fma
 from nonlin._numerics import coefficients
 from nonlin._numerics.doubleword import Pair
@@ -65,11 +65,3 @@ def rounded_tanh(x: Expr, precision: Precision) -> Expr:
     limited = at_least(at_most(x, TANH_REACH[name]), -TANH_REACH[name])
     z = limited * limited
     return limited * horner(z, coefficients.TANH[name]) / horner(z, coefficients.TANH_DIVISOR[name])
-
-
-def tanhshrink(x: Expr, precision: Precision) -> Expr:
-    """x − tanh(x). From 1 up it is (x − 1) + 2σ(−2x), a sum of positive terms."""
-    a, z = abs(x), x * x
-    near = a * z * horner(z, coefficients.TANHSHRINK[precision.name])
-    beyond = (a - 1) + gate(const(2), Pair(-a, rate=Fraction(2)), precision)
-    return flip_sign(select(a < 1, near, beyond), x, precision)

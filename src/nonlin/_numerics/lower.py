@@ -12,8 +12,9 @@ from nonlin._ir.expr import ONE, Expr, apply, const, select
 from nonlin._ir.primitives import LN2, LN10, SCALED, fma
 from nonlin._ir.walk import evaluated_arguments, rebuild, topological, values_only
 from nonlin._numerics import exponential, logarithm, logistic, normal, remainder, trigonometric
+from nonlin._numerics.composite import Composites
 from nonlin._numerics.doubleword import Pair
-from nonlin._numerics.machine import at_least, at_most, shortcut
+from nonlin._numerics.machine import at_least, at_most, flip_sign, horner, shortcut
 from nonlin._numerics.precision import Precision
 
 
@@ -25,31 +26,17 @@ def _finite_beside_zero(k: Expr, x: Expr, precision: Precision) -> Expr:
     return shortcut(k == 0, select(k == 0, finite, x), x)
 
 
-def _root(x: Expr, b: Expr, precision: Precision) -> Expr:
-    """√(x² + b), rescaled by a power of two where the sum overflows or nears the subnormal range."""
-    step = 2.0 ** (precision.max_exponent * 3 // 4)
-    plain = fma(x, x, b)
-    large, small = plain > precision.largest, plain < precision.smallest_normal
-    odd = large | small
-    factor = shortcut(odd, select(large, 1 / step, select(small, step, 1)), ONE)
-    undo = shortcut(odd, select(large, step, select(small, 1 / step, 1)), ONE)
-    return undo * apply("sqrt", fma(factor * x, factor * x, factor * (factor * b)))
-
-
 _ROUTINES: dict[str, Callable[..., Expr]] = {
     "times": lambda k, x, precision: k * _finite_beside_zero(k, x, precision),
     "times_plus": lambda k, x, c, precision: fma(k, _finite_beside_zero(k, x, precision), c),
-    "root": _root,
     "exp": exponential.exp,
     "exp2": lambda x, precision: exponential.exp(ONE, Pair(x, rate=LN2), precision),
     "expm1": exponential.expm1,
-    "expm1_excess": exponential.expm1_excess,
     "gate": logistic.gate,
     "bell": logistic.bell,
     "softplus_excess": logistic.softplus_excess,
     "tanh": logistic.tanh,
     "half_tanh": logistic.half_tanh,
-    "tanhshrink": logistic.tanhshrink,
     "gaussian": normal.gaussian,
     "normal_cdf": normal.normal_cdf,
     "erf": normal.erf,
@@ -163,7 +150,8 @@ class _Lowering:
 
 
 def lower(roots: Sequence[Expr], precision: Precision) -> list[Expr]:
-    roots = values_only(roots, narrow=precision.has_spare_bits)
+    composites = Composites(precision, horner, partial(flip_sign, precision=precision))
+    roots = composites.decompose(values_only(roots, narrow=precision.has_spare_bits))
     lowering = _Lowering(precision)
     for expr in topological(roots, evaluated_arguments):
         lowering.lowered[expr] = lowering.visit(expr)

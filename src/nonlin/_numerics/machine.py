@@ -32,6 +32,11 @@ def flip_sign(x: Expr, by: Expr, precision: Precision) -> Expr:
     return apply("bit_xor", x, apply("bit_and", by, bits(1 << precision.width - 1)))
 
 
+def zero_like(x: Expr) -> Expr:
+    """−0 if x is negative, else +0. Reading the sign bit would expose that of a NaN, which differs between devices."""
+    return select(x < 0, -0.0, 0)
+
+
 def at_least(x: Expr, bound: Real) -> Expr:
     """Keeps a NaN in x. The strict comparison makes it one instruction on x86."""
     return select(x < bound, bound, x)

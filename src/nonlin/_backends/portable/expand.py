@@ -3,12 +3,13 @@
 import math
 from collections.abc import Sequence
 
-from nonlin._backends.portable.exponential import native
-from nonlin._backends.portable.functions import Functions
+from nonlin._backends.portable.exponential import native, polynomial
+from nonlin._backends.portable.functions import Functions, flip_sign
 from nonlin._backends.portable.split import Rounded, Split
 from nonlin._ir.expr import MINUS_ONE, ONE, Expr, select
 from nonlin._ir.primitives import SCALED
 from nonlin._ir.walk import evaluated_arguments, rebuild, topological, values_only
+from nonlin._numerics.composite import Composites
 from nonlin._numerics.exponential import far_limit
 from nonlin._numerics.precision import Precision
 
@@ -84,10 +85,11 @@ class _Expansion:
 
 
 def expand(roots: Sequence[Expr], precision: Precision, lacks: frozenset[str]) -> list[Expr]:
-    roots = values_only(roots)
+    composites = Composites(precision, polynomial, flip_sign)
+    roots = composites.decompose(values_only(roots))
     order = topological(roots, evaluated_arguments)
     factors = {expr.args[0] for expr in order if expr.op in SCALED}
-    expansion = _Expansion(Functions(precision, lacks, has_factors=not factors <= {ONE, MINUS_ONE}))
+    expansion = _Expansion(Functions(composites, lacks, has_factors=not factors <= {ONE, MINUS_ONE}))
     for expr in order:
         expansion.expanded[expr] = expansion.visit(expr)
     return [expansion.expanded[root] for root in roots]

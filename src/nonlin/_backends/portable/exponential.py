@@ -10,7 +10,7 @@ from nonlin._ir.expr import ONE, Expr, apply, real, select
 from nonlin._ir.primitives import LN2
 from nonlin._numerics import coefficients
 from nonlin._numerics.exponential import far_limit, near_limit
-from nonlin._numerics.machine import at_least, at_most
+from nonlin._numerics.machine import at_least, at_most, zero_like
 from nonlin._numerics.precision import Precision
 
 
@@ -38,7 +38,7 @@ class Exponential(NamedTuple):
         """a·eᵘ, in which a vanished exponential wins over an infinite factor. `head` replaces the exponential's."""
         lifted = a * self.rest
         if a.op != "const" and self.rest is not ONE:
-            lifted = select(self.rest == 0, 0, lifted)
+            lifted = select(self.rest == 0, zero_like(a), lifted)
         return lifted * (self.head if head is None else head)
 
 

@@ -21,10 +21,15 @@ from nonlin._backends.portable.split import Rounded, Split
 from nonlin._ir.expr import ONE, ZERO, Expr, const, select
 from nonlin._ir.primitives import LN2, LN10, SQRT2
 from nonlin._numerics import coefficients
+from nonlin._numerics.composite import Composites
 from nonlin._numerics.exponential import far_limit
-from nonlin._numerics.machine import at_most
+from nonlin._numerics.machine import at_least, at_most
 from nonlin._numerics.normal import ERF_REACH
 from nonlin._numerics.precision import Precision
+
+
+def flip_sign(x: Expr, by: Expr) -> Expr:
+    return select(by < 0, -x, x)
 
 
 def _corrected(expm1: Expr, lost: Expr) -> Expr:
@@ -33,9 +38,13 @@ def _corrected(expm1: Expr, lost: Expr) -> Expr:
 
 @dataclass(frozen=True)
 class Functions:
-    precision: Precision
+    composites: Composites
     lacks: frozenset[str]  # see Library.lacks
     has_factors: bool  # some exponential is multiplied by more than a sign, so all are split, and stay shared
+
+    @property
+    def precision(self) -> Precision:
+        return self.composites.precision
 
     def _polynomial(self, x: Expr, table: Mapping[str, Sequence[float]]) -> Expr:
         return polynomial(x, table[self.precision.name])
@@ -62,17 +71,10 @@ class Functions:
             value, rest = expm1_from_polynomial(x, self.precision)
             return a * rest * _corrected(value, u.lost)
         if "expm1" in self.lacks:
-            value = select(abs(x) < 1, x + self._small_expm1_excess(x), native("exp", x) - 1)
+            value = select(abs(x) < 1, x + self.composites.small_expm1_excess(x), native("exp", x) - 1)
         else:
             value = native("expm1", x)
         return self.times(a, _corrected(value, u.lost))
-
-    def _small_expm1_excess(self, x: Expr) -> Expr:
-        return x * self._polynomial(x, coefficients.EXPM1_EXCESS) * x
-
-    def expm1_excess(self, x: Expr) -> Expr:
-        beyond = self.exp(ONE, Rounded(x)) - (at_most(x, self.precision.largest) + 1)
-        return select(abs(x) < 1, self._small_expm1_excess(x), beyond)
 
     def _log_to_base(self, x: Expr, base: int, ln_base: Fraction) -> Expr:
         """A subnormal x can equal the rounded power and yet be far from it, so the logarithm has to be near as well."""
@@ -111,26 +113,15 @@ class Functions:
             return e.times(a, e.head * (1 + e.head * self._polynomial(e.head, coefficients.LOG1P)))
         return e.times(a, native("log1p", e.head))
 
-    def _small_tanhshrink(self, x: Expr) -> Expr:
-        return x * (x * x) * self._polynomial(x * x, coefficients.TANHSHRINK)
-
-    def _gap_to_one(self, x: Expr) -> Expr:
-        """1 − tanh|x|"""
-        e = self._decay(Rounded(2 * x))
-        return 2 * e.head * e.rest / (1 + e.head)
-
     def tanh(self, x: Expr) -> Expr:
         if "tanh" not in self.lacks:
             return native("tanh", x)
-        beyond = 1 - self._gap_to_one(x)
-        return select(abs(x) < 1, x - self._small_tanhshrink(x), select(x < 0, -beyond, beyond))
+        e = self._decay(Rounded(2 * x))
+        beyond = 1 - 2 * e.head * e.rest / (1 + e.head)
+        return select(abs(x) < 1, x - self.composites.small_tanhshrink(x), flip_sign(beyond, x))
 
     def half_tanh(self, u: Expr) -> Expr:
         return self.tanh(u / 2)
-
-    def tanhshrink(self, x: Expr) -> Expr:
-        beyond = (abs(x) - 1) + self._gap_to_one(x)
-        return select(abs(x) < 1, self._small_tanhshrink(x), select(x < 0, -beyond, beyond))
 
     # The normal distribution
 
@@ -180,7 +171,8 @@ class Functions:
     def times(self, k: Expr, x: Expr) -> Expr:
         if (k.op == "const" and k.attr != 0) or (x.op == "const" and abs(x.attr) <= self.precision.largest):
             return k * x
-        return k * select((k == 0) & (abs(x) > self.precision.largest), 0, x)
+        bound = select(k == 0, self.precision.largest, math.inf)
+        return k * at_most(at_least(x, -bound), bound)
 
     def times_plus(self, k: Expr, x: Expr, c: Expr) -> Expr:
         return self.times(k, x) + c
@@ -189,12 +181,8 @@ class Functions:
         power = native("pow", x, n)
         return select((a == 0) | (power == 0), 0, a * power)
 
-    def root(self, x: Expr, b: Expr) -> Expr:
-        """√(x² + b), rescaled by a power of two where the sum overflows or nears the subnormal range."""
-        plain, step = x * x + b, 2.0 ** (self.precision.max_exponent * 3 // 4)
-        large, small = plain > self.precision.largest, plain < self.precision.smallest_normal
-        k, undo = (select(large, 1 / each, select(small, each, 1)) for each in (step, 1 / step))
-        return undo * native("sqrt", (k * x) * (k * x) + k * (k * b))
+    def shortcut(self, rare: Expr, general: Expr, usual: Expr) -> Expr:
+        return general
 
     # Angles, which stay bounded at ±inf
 
