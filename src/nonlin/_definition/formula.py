@@ -60,7 +60,7 @@ def _outputs(returned: Any, trace: Trace) -> list[Expr]:
         outputs.append(primitives.typed(value, dtypes.BOOL.name) if is_boolean else real(value))
     if length(outputs) > MAX_OPERATIONS:
         raise too_large()
-    return outputs
+    return trace.finish(outputs)
 
 
 def _is_of_booleans(condition: Expr, trace: Trace) -> bool:

@@ -75,6 +75,10 @@ class Trace:
             raise FormulaError("only an argument can be indexed, and only once: write c[0] * x, not (c * x)[0]")
         return self._outer.entries(vector)
 
+    def finish(self, roots: Sequence[Expr]) -> list[Expr]:
+        """The formula's results, with what was written in PyTorch's or NumPy's calls in its stable form."""
+        return list(operations("stable").stabilized(roots, self.translated) if self.translated else roots)
+
 
 @contextmanager
 def tracing(trace: Trace) -> Iterator[None]:
