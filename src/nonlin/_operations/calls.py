@@ -13,11 +13,12 @@ from nonlin._ir.mistakes import IN_PLACE, advice
 from nonlin._operations import casts, numpy, pytorch
 from nonlin._operations.pytorch import Entry
 
-# The parameters that an entry gets as they were given. All others are operands.
-OPTIONS = frozenset({
+# An entry gets these parameters as they were given, and every other as an expression.
+_OPTIONS = frozenset({
     "approximate", "axis", "chunks", "copy", "decimals", "device", "dim", "dtype", "equal_nan", "inplace",
-    "non_blocking", "rounding_mode", "size", "training", "choicelist", "condlist", "other_or_dim", "targets",
+    "non_blocking", "rounding_mode", "size", "training",
 })  # fmt: skip
+_UNCONVERTED = frozenset({"choicelist", "condlist", "max", "min", "other_or_dim", "targets"})
 _POSITIONS = {"input": 0, "self": 0, "other": 1}
 METHODS = pytorch.METHODS | numpy.METHODS
 
@@ -118,10 +119,10 @@ def _bound(entry: Entry, args: Sequence[Any], kwargs: Mapping[str, Any]) -> insp
     except TypeError as error:
         raise FormulaError(f"a formula does not know it with these arguments ({error})") from None
     for name, value in bound.arguments.items():
-        if name not in OPTIONS:
-            bound.arguments[name] = _operand(value)
-        elif isinstance(value, Expr) and name != "other_or_dim":
+        if name in _OPTIONS and isinstance(value, Expr):
             raise FormulaError(f"{name} must be known when the formula is traced, so it cannot be a run-time value")
+        if name not in _OPTIONS and name not in _UNCONVERTED:
+            bound.arguments[name] = _operand(value)
     if bound.arguments.get("inplace"):
         raise FormulaError(f"{IN_PLACE}: drop inplace=True, and use the result")
     return bound

@@ -39,9 +39,10 @@ class Constants(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self._made: dict[int, torch.Tensor] = {}
+        self._sure: set[int] = set()  # those of them that numbers alone determine
 
     def number(self, value: Any) -> float | None:
-        number: float | None = _apart(lambda: _number(value)) if id(value) in self._made else None
+        number: float | None = _apart(lambda: _number(value)) if id(value) in self._sure else None
         return number
 
     def __torch_function__(
@@ -51,13 +52,15 @@ class Constants(TorchFunctionMode):
         others = [value for value in _leaves([*args, *kwargs.values()]) if not isinstance(value, _PLAIN)]
         if any(isinstance(value, Expr | casts.StandIn) for value in others):
             return calls.torch_call(func, args, kwargs)
-        made = [id(value) in self._made for value in others]
-        if all(made) and (made or func in _FACTORIES):
+        if all(id(value) in self._made for value in others) and (others or func in _FACTORIES):
             result = _apart(lambda: func(*args, **kwargs))
-            if calls.torch_entry(func) is not None and isinstance(result, torch.Tensor):
-                return self._made.setdefault(id(result), result)
+            if isinstance(result, torch.Tensor):
+                self._made[id(result)] = result
+                if calls.torch_entry(func) is not None and self._sure.issuperset(map(id, others)):
+                    self._sure.add(id(result))
+                    return result
         else:
             result = func(*args, **kwargs)
-        if any(made) and not isinstance(result, numbers.Real):
-            self._made.clear()  # it may have written a foreign or a random value into one, or into a view of one
+        if any(id(value) in self._made for value in others) and not isinstance(result, numbers.Real):
+            self._sure.clear()  # it may have written a foreign or a random value into one, or into a view of one
         return result

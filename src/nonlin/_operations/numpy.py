@@ -6,7 +6,7 @@ from typing import Any
 
 from nonlin import _activations as catalog
 from nonlin import math as m
-from nonlin._ir.expr import Expr, FormulaError
+from nonlin._ir.expr import Expr, FormulaError, real
 from nonlin._ir.mistakes import IN_PLACE
 from nonlin._operations import kinks, pytorch
 from nonlin._operations.casts import cast, filled
@@ -24,7 +24,8 @@ def _nan_to_num(x: Expr, copy: bool = True, nan: Any = None, posinf: Any = None,
 
 
 def _clip(x: Expr, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Expr:
-    return kinks.clamp(x, min if a_min is None else a_min, max if a_max is None else a_max)
+    bounds = min if a_min is None else a_min, max if a_max is None else a_max
+    return kinks.clip(x, *(None if bound is None else real(bound) for bound in bounds))
 
 
 FUNCTIONS = _as_in_pytorch("""
@@ -34,7 +35,7 @@ FUNCTIONS = _as_in_pytorch("""
     not_equal less less_equal greater greater_equal isclose isnan isinf isposinf isneginf isfinite signbit logical_not
     logical_and logical_or logical_xor bitwise_and bitwise_or bitwise_xor where
 """) | by_name({
-    "power float_power":  operator.pow,
+    "power float_power":  kinks.c_power,
     "cbrt":               m.cbrt,
     "conjugate copy":     lambda x: x,
     "radians":            pytorch.FUNCTIONS["deg2rad"],

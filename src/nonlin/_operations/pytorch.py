@@ -1,7 +1,7 @@
 """PyTorch's operations by name. Nothing here imports PyTorch, so x.exp() needs none.
 
-An entry has PyTorch's parameters, and gets an expression for each that is not among `calls.OPTIONS`. Its first may
-also be given as `input`, and its second as `other`. Names on one line are aliases.
+An entry has PyTorch's parameters, and gets an expression for each but the options that `calls` lists. Its first
+may also be given as `input`, and its second as `other`. Names on one line are aliases.
 """
 
 import operator
@@ -42,6 +42,10 @@ def _unbind(x: Any, dim: int = 0) -> tuple[Expr, ...]:
     if dim != 0:
         raise FormulaError(f"the entries of an argument lie along dim 0, got {dim}")
     return tuple(x)
+
+
+def _detach(x: Expr) -> Expr:
+    return x if x.is_condition or x.op == "const" else m.stop_gradient(x)
 
 
 def _add(x: Expr, other: Expr, *, alpha: Expr = ONE) -> Expr:
@@ -107,8 +111,8 @@ _BOTH = by_name({
     "logaddexp2":                special.logaddexp2,
     "logit":                     special.logit,
     "xlogy":                     special.xlogy,
-    "sin":                       m.sin,
-    "cos":                       m.cos,
+    "sin":                       lambda x: m.fma(0, x, m.sin(x)),  # NaN at ±inf
+    "cos":                       lambda x: m.fma(0, x, m.cos(x)),
     "tan":                       m.tan,
     "sinc":                      special.sinc,
     "asin arcsin":               m.asin,
@@ -151,7 +155,7 @@ _BOTH = by_name({
     "bitwise_or":                operator.or_,
     "bitwise_xor":               operator.xor,
 
-    "detach":                    lambda x: x if x.is_condition else m.stop_gradient(x),
+    "detach":                    _detach,
     "clone":                     lambda x: x,
     "chunk":                     halves,
     "unbind":                    _unbind,
@@ -195,7 +199,7 @@ FUNCTIONS = _BOTH | by_name({
 
 # Functions that need no tensor to make one.
 FACTORIES = by_name({
-    "tensor":                    lambda data, *, dtype=None, device=None: cast(_BOTH["detach"](data), dtype, device),
+    "tensor":                    lambda data, *, dtype=None, device=None: cast(_detach(data), dtype, device),
     "as_tensor scalar_tensor":   lambda data, dtype=None, device=None: cast(data, dtype, device),
     "zeros":                     lambda size, *, dtype=None, device=None: filled(None, 0, dtype, device, size),
     "ones":                      lambda size, *, dtype=None, device=None: filled(None, 1, dtype, device, size),
@@ -219,13 +223,13 @@ METHODS = _BOTH | by_name({
     "new_full":                  lambda x, size, fill_value, *, dtype=None, device=None:
                                      filled(x, fill_value, dtype, device, size),
     "new_tensor":                lambda x, data, *, dtype=None, device=None:
-                                     filled(x, _BOTH["detach"](data), dtype, device),
+                                     filled(x, _detach(data), dtype, device),
 })  # fmt: skip
 
 ATTRIBUTES = by_name({
     "dtype":                     casts.dtype_of,
     "device":                    lambda x: casts.DEVICE,
-    "data":                      _BOTH["detach"],
+    "data":                      _detach,
 })  # fmt: skip
 
 # The entry behind each operator: Python's `operator.add`, and a tensor's `__add__` and `__radd__`.

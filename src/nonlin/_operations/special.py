@@ -8,7 +8,7 @@ from nonlin import _activations as catalog
 from nonlin import math as m
 from nonlin._ir import primitives as p
 from nonlin._ir.expr import ZERO, Expr, real
-from nonlin._operations.kinks import clamp
+from nonlin._operations.kinks import clip
 
 _SINC = [Fraction((-1) ** k, math.factorial(2 * k + 1)) for k in range(11)]  # in (πx)² < 1; the next term is 4e-23
 _MILLS = [Fraction((-1) ** k * math.prod(range(1, 2 * k, 2))) for k in range(16)]  # in x⁻² < 1/144; the next is 6e-18
@@ -32,9 +32,9 @@ def sinc(x: Expr) -> Expr:
 def logit(x: Expr, eps: Expr | None = None) -> Expr:
     """ln(x/(1 − x)). The quotient's rounding would swamp it near ½, where 2x − 1 is exact."""
     if eps is not None:
-        x = m.where(eps < 0, x, m.where(x < eps, eps, clamp(x, max=1 - eps)))
+        x = m.where(eps < 0, x, m.where(x < eps, eps, clip(x, None, 1 - eps)))
     value = m.where(x < 0.25, m.log(x / (1 - x)), m.log1p((2 * x - 1) / (1 - x)))
-    return p.declared(p.stop(value), (x, m.where((x < 0) | (x > 1), math.nan, 1 / (abs(x) * (1 - x)))))
+    return p.declared(p.stop(value), (x, m.where((x < 0) | (x > 1), math.nan, 1 / (x * (1 - x)))))
 
 
 def _times_logarithm(x: Expr, y: Expr, logarithm: Expr, antilogarithm: Expr) -> Expr:
