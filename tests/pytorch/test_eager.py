@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from support.processes import isolated
 from support.torch_cases import inputs, saved_by, value_and_gradients
 from torch.testing import assert_close
 
@@ -275,3 +276,18 @@ def test_a_tensor_whose_storage_was_freed_is_refused():
     x.untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="storage"):
         nonlin.elu(x)
+
+
+@isolated
+def test_so_is_a_view_that_starts_further_in():
+    x, flat = torch.ones(5, 4), torch.ones(100_000, requires_grad=True)
+    for weight in (flat[-4:], flat.detach()[-4:]):
+        nonlin.prelu(x, weight)
+    views, y = (flat[-4:], flat.detach()[-4:], flat.detach()[1:5]), nonlin.prelu(x.requires_grad_(), flat[-4:])
+    nonlin.prelu(x, flat[-4:]).sum().backward()
+    flat.untyped_storage().resize_(0)
+    for weight in views:
+        with pytest.raises(ValueError, match="storage"):
+            nonlin.prelu(x.detach(), weight)
+    with pytest.raises(ValueError, match="storage"):
+        y.sum().backward()

@@ -1,7 +1,7 @@
 """A kernel's allocations and launch, for tensors of particular layouts, as a few lines of Python."""
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
@@ -12,9 +12,18 @@ from nonlin._frontends.torch.library import operand_of
 from nonlin._kernels.layout import Operand
 from nonlin._kernels.op import Op
 
+_FARTHEST_VIEW = 1 << 40  # bytes into a storage
 
-def _freed(op: Op) -> NoReturn:
-    raise ValueError(f"{op.name}: a tensor must have memory for its elements, got one whose storage is empty")
+
+def _check_memory(op: Op, *tensors: torch.Tensor) -> None:
+    if not all(each.untyped_storage().nbytes() for each in tensors):
+        raise ValueError(f"{op.name}: a tensor must have memory for its elements, got one whose storage is empty")
+
+
+def _doubtful_address(tensor: torch.Tensor) -> int:
+    """Once its storage is freed, a view's address is its offset. Up to this one an address may be such an offset, while
+    memory that is allocated as this tensor's was lies above it."""
+    return max(tensor.untyped_storage().nbytes(), min(tensor.data_ptr() // 2, _FARTHEST_VIEW))
 
 
 def add_kernel(
@@ -35,11 +44,10 @@ def add_kernel(
     operands = [operand_of(op, k, each) for k, each in enumerate((*args, *(values[k] for k in site.out)))]
     plan = device.plan(op, operands[: len(args)], operands[len(args) :])
     filled = [position for position, tensor in tensors.items() if tensor.numel()]
-    if not all(values[position].untyped_storage().nbytes() for position in filled):
-        _freed(op)
+    _check_memory(op, *(values[position] for position in filled))
 
-    if addresses := " and ".join(f"a{position}" for position in filled):
-        lines.add(f"if not ({addresses}): {lines.name(_freed)}({lines.name(op)})")
+    if doubts := " or ".join(f"a{k} <= {lines.name(_doubtful_address(values[k]))}" for k in filled):
+        lines.add(f"if {doubts}: {lines.name(_check_memory)}({lines.name(op)}, {listed(f'v{k}' for k in filled)})")
     words, results = add_results(lines, Arrays(device.allocator, "a{}", "r{}.data_ptr()"), site, plan, values)
     device.add_launch(lines, plan, words, results)
     if site.out:
