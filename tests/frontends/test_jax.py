@@ -197,3 +197,57 @@ def test_sharded_arrays():
     script = Path(__file__).with_name("jax_on_two_devices.py")
     done = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+@jax.tree_util.register_pytree_node_class
+class Param:
+    """As Flax's, but with nothing beyond the protocol."""
+
+    def __init__(self, value):
+        self.value = value
+
+    def __jax_array__(self):
+        return self.value
+
+    def tree_flatten(self):
+        return (self.value,), None
+
+    @classmethod
+    def tree_unflatten(cls, _, leaves):
+        return cls(*leaves)
+
+
+def test_an_object_that_jax_takes_as_an_array():
+    x, alpha = jnp.asarray(X), jnp.asarray(ALPHA)
+    expected, along_alpha = X + np.sin(ALPHA * X) ** 2 / ALPHA, X * np.sin(2 * ALPHA * X) / ALPHA
+    along_alpha = (along_alpha - np.sin(ALPHA * X) ** 2 / ALPHA**2).sum((0, 1))
+    for given in [(x, Param(alpha)), (Param(x), alpha), (X, Param(ALPHA)), (Param(x), Param(alpha))] * 2:
+        assert_close(nonlin.snake(*given), expected)
+    assert_close(jax.jit(jax.vmap(nonlin.snake, (0, None)))(Param(x), Param(alpha)), expected)
+    assert_close(jax.grad(lambda p: nonlin.snake(x, alpha=p).sum())(Param(alpha)).value, along_alpha, 1e-4)
+    assert_close(nonlin.snake.grad(Param(jnp.ones_like(x)), x, Param(alpha), wrt="alpha"), along_alpha, 1e-4)
+    assert_close(nonlin.prelu(x, Param(alpha[:4])), np.where(X > 0, X, ALPHA[:4, None] * X))
+    with pytest.raises(ValueError, match="alpha"):
+        nonlin.celu(x, Param(0.0))
+
+
+def test_such_an_object_as_a_default_and_as_a_vector():
+    scale = Param(jnp.float32(2))
+
+    @nonlin.activation
+    def line(x, c, scale=scale):
+        return scale * (c[0] + c[1] * x)
+
+    for scale.value, c in [(2.0, Param(jnp.array([1.0, 3.0]))), (4.0, [1.0, Param(jnp.float32(3))])]:
+        assert_close(line(jnp.asarray(X), c), scale.value * (1 + 3 * X))
+
+
+def test_weak_types_follow_jax():
+    weak, whole, half = jnp.full(3, -1.5), jnp.full(3, 2), jnp.full(3, 0.5, jnp.bfloat16)
+    pairs = [(weak, 0.1), (weak, half), (half, weak), (-1.5, half), (-1.5, weak), (weak, whole.astype("i4"))]
+    for x, slope in pairs:
+        ours, theirs = nonlin.leaky_relu(x, slope), jax.nn.leaky_relu(x, slope)
+        assert jax.typeof(ours) == jax.typeof(theirs) and np.array_equal(ours, theirs)
+    for transform in (jax.jit, lambda f: jax.vmap(jax.grad(f))):
+        assert jax.typeof(transform(nonlin.silu)(weak)) == jax.typeof(transform(jax.nn.silu)(weak))
+    assert nonlin.hardtanh(whole, 0, 1).weak_type and (nonlin.silu(weak) * half).dtype == jnp.bfloat16

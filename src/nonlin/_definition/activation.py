@@ -16,6 +16,7 @@ from nonlin._definition.derivatives import ORDER, G, Wrt, outs, request
 from nonlin._definition.formula import Formula
 from nonlin._definition.inlining import inlined
 from nonlin._definition.routes import Choice, by_new_route, site_of
+from nonlin._frontends import registry
 from nonlin._frontends.keras_config import SavedByName
 from nonlin._ir.expr import FALSE, Expr
 from nonlin._ir.walk import inputs_of, substitute
@@ -77,7 +78,7 @@ class Activation(SavedByName):
         out, precision, save = kwargs.pop("out", None), kwargs.pop("precision", None), kwargs.pop("save", None)
         formula = self._formula
         values = formula.bind(args, kwargs)
-        pattern = self._resolver.pattern(values)
+        pattern = self._resolver.pattern(registry.unwrapped(values))
         if pattern.frontend is None:
             if out is not None or save is not None:
                 raise TypeError(

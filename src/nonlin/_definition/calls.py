@@ -20,6 +20,7 @@ class Call(NamedTuple):
     args: list[Any]  # the op's inputs, then any gradients
     pattern: Pattern
     values: Sequence[Any]  # as the caller gave them
+    is_unwrapped: bool  # but for those that stood for arrays
 
     @property
     def sources(self) -> list[int]:
@@ -36,7 +37,8 @@ class Call(NamedTuple):
             pattern.numbers or pattern.foreign or variant.draws or variant.vectors or channel_uses(variant.op)[0]
         )
         options = [k for k in range(len(defaults)) if k not in pattern.runtime]
-        return not (needs_work or has_array_default) and all(_is_fixed(self.values[k]) for k in options)
+        is_as_given = not (needs_work or has_array_default or self.is_unwrapped)
+        return is_as_given and all(_is_fixed(self.values[k]) for k in options)
 
 
 def sources_of(pattern: Pattern, variant: Variant) -> list[int]:
@@ -72,7 +74,8 @@ class Resolver:
             pattern = self._patterns[kinds] = pattern_of(self.formula, kinds, self._names(values))
         return pattern
 
-    def resolve(self, values: Sequence[Any], precision: str | None) -> Call:
+    def resolve(self, given: Sequence[Any], precision: str | None) -> Call:
+        values = registry.unwrapped(given)
         formula, pattern = self.formula, self.pattern(values)
         if pattern.frontend is None:
             raise TypeError(f"{formula.name}: a formula can call an activation, but not its gradient or derivative")
@@ -97,7 +100,7 @@ class Resolver:
             sources = sources_of(pattern, variant)
             read = {sources[k]: args[k] for k in variant.op.used if k < len(args)}  # an unread entry takes their shape
             args = [arg if k in variant.op.used else read.get(sources[k], arg) for k, arg in enumerate(args)]
-        return Call(formula, frontend, variant, args, pattern, values)
+        return Call(formula, frontend, variant, args, pattern, values, values is not given)
 
     def _with_entries(self, pattern: Pattern, variant: Variant, values: Sequence[Any]) -> tuple[Frontend, list[Any]]:
         """The types of a list's entries have a say in the choice of the front end."""

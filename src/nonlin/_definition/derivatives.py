@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from nonlin._definition.arguments import variant_of
 from nonlin._definition.calls import Call, Resolver
 from nonlin._definition.vectors import entries_of, stacked
+from nonlin._frontends import registry
 from nonlin._kernels.op import Op, derived, partials
 from nonlin._kernels.saving import everything, required_preset
 
@@ -85,7 +86,7 @@ def request(resolver: Resolver, method: str, args: tuple[Any, ...], written: Map
     wrt, out, precision, order = kwargs.pop("wrt"), kwargs.pop("out"), kwargs.pop("precision"), kwargs.pop(ORDER, None)
     g = [kwargs.pop(G)] if G in kwargs else []
     values = resolver.formula.bind(args, kwargs)
-    given = _gradients(resolver, values, *g) if g else {}
+    given = _gradients(resolver, registry.unwrapped(values), *g) if g else {}
     call = resolver.resolve((*values, *given.values()), precision)
     if call.variant.draws:
         raise ValueError(f"{call.formula.name}: this call draws random slopes, so only autograd can differentiate it")

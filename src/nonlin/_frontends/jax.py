@@ -97,6 +97,22 @@ def _formula(interpret: Interpreter, roots: tuple[Expr, ...], leaves: Sequence[E
     return formula
 
 
+def _is_weak(array: Any) -> bool:
+    return bool(jax.typeof(array).weak_type)
+
+
+def _strong_types(args: Sequence[Any]) -> list[Any]:
+    """Those to which a weakly typed first argument gives way. A float does not give way to an integer."""
+    kind = jnp.floating if jnp.issubdtype(args[0].dtype, jnp.floating) else jnp.integer
+    arrays = [arg for arg in args if not isinstance(arg, int | float)]
+    return [each.dtype for each in arrays if jnp.issubdtype(each.dtype, kind) and not _is_weak(each)]
+
+
+def _weakened(array: Any) -> Any:
+    """No function of JAX's does this to an array, but its primitive does."""
+    return jax.lax.convert_element_type_p.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)
+
+
 def _function(op: Op, numbers: tuple[int, ...]) -> Callable[..., Sequence[Any]]:
     """The op, with Python numbers at the positions `numbers`."""
     constants = [op.inputs[position] for position in numbers if position in op.parameters]
@@ -108,7 +124,10 @@ def _function(op: Op, numbers: tuple[int, ...]) -> Callable[..., Sequence[Any]]:
         inputs = call.inputs(range(len(args)))
         rank = max(each.ndim for each in inputs.values())  # a program may have forbidden implicit rank promotion
         values = [jax.lax.broadcast_to_rank(each, rank) if each.ndim else each for each in inputs.values()]
-        return call.results(_formula(call.values, call.roots, list(inputs), constants)(*values))
+        results = call.results(_formula(call.values, call.roots, list(inputs), constants)(*values))
+        if not _is_weak(x := given[0]) or _strong_types([a for k, a in enumerate(given) if k not in numbers]):
+            return results
+        return [y if op.own_type(k) or y.dtype != x.dtype else _weakened(y) for k, y in enumerate(results)]
 
     run.__name__ = op.name
     # The checkpoint makes the backward pass keep the arguments as they were given, not their slopes in float32.
@@ -136,9 +155,13 @@ class JaxFrontend(ImmutableFrontend):
     name = "JAX arrays"
 
     def adopt(self, value: Any, like: Any, label: str) -> Any:
+        if type(value) in (int, float):
+            return jnp.asarray(float(value))
         return jnp.asarray(as_tensor_data(value, label, self, wide=like.dtype == np.float64))
 
     def compute(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
+        if _is_weak(x := args[0]) and jnp.issubdtype(x.dtype, jnp.floating) and (strong := _strong_types(args)):
+            args = [x.astype(reduce(jnp.promote_types, strong)), *args[1:]]
         names = tuple([None if isinstance(arg, int | float) else _name(arg.dtype) for arg in args])
         if names[0] == "bool" and (led := led_by_floats(op, args))[0] is not op:
             return self.compute(*led)

@@ -1,6 +1,7 @@
 """From the types of a call's arguments to its front end, which is imported only when such an array is seen."""
 
 import importlib
+import operator
 import sys
 from collections.abc import Sequence
 from functools import cache, reduce
@@ -51,6 +52,21 @@ def rank_of(kind: type) -> int | None:
             if issubclass(kind, reduce(lambda owner, part: getattr(owner, part, ()), name.split("."), module)):
                 return None if _gives_arithmetic_a_meaning(kind) else rank
     return None
+
+
+def _unwrapped(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return value if {float, int}.issuperset(map(type, value)) else unwrapped(value)
+    convert = getattr(value, "__jax_array__", None)
+    if convert is None or isinstance(value, type) or rank_of(type(value)) is not None:
+        return value
+    return sys.modules["jax"].numpy.asarray(convert())
+
+
+def unwrapped(values: Sequence[Any]) -> Sequence[Any]:
+    """With an array for each object that JAX takes as one, such as a Flax parameter. If there is none, `values`."""
+    plain = [*map(_unwrapped, values)] if "jax" in sys.modules else values
+    return values if all(map(operator.is_, plain, values)) else plain
 
 
 _importing = ForkSafeLock()  # a child would wait for ever for a module that another thread was importing
