@@ -124,6 +124,18 @@ def test_each_length_has_its_own_trace():
             same([f(X, C[:length], precision=precision)], [np.polyval(C[:length], X) / length + 0 * X])
 
 
+def test_repeated_calls_follow_options_and_lengths():
+    @nonlin.activation
+    def choosy(x, a, b, both=True):
+        return x * a[-1] + (b[-1] if both and len(a) > 2 else 1)
+
+    alone = nonlin.activation(lambda x: x[0] * x[-1])
+    for make in (np.asarray, torch.tensor):
+        for m, n, both in [(2, 2, True), (3, 2, True), (3, 4, True), (3, 4, False), (4, 1, True)] * 2:
+            y = choosy(make(X), b=make(np.full(5, C[n - 1]) if not both or m < 3 else C[:n]), a=make(C[:m]), both=both)
+            same([y, alone(make(X[:m]))], [X * C[m - 1] + (C[n - 1] if both and m > 2 else 1), X[0] * X[m - 1]])
+
+
 def test_inlined():
     def outer(x, c, a):
         captured = nonlin.activation(lambda x: x * c[1])

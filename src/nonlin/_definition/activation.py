@@ -15,7 +15,7 @@ from nonlin._definition.calls import Call, Resolver, spread
 from nonlin._definition.derivatives import ORDER, G, Wrt, outs, request
 from nonlin._definition.formula import Formula
 from nonlin._definition.inlining import inlined
-from nonlin._definition.routes import Choice, by_new_route, site_of
+from nonlin._definition.routes import Choice, by_new_route, site_of, written_at
 from nonlin._frontends import registry
 from nonlin._frontends.keras_config import SavedByName
 from nonlin._ir.expr import FALSE, Expr
@@ -60,7 +60,9 @@ class Activation(SavedByName):
             key: Any = (*kwargs, *map(type, values))
         elif len(args) == 1:
             route = self._routes.get(key := type(args[0]))
-            return route(args[0]) if route else self._first_call(key, args, kwargs)
+            if route and type(route) is not Choice:
+                return route(args[0])
+            values = args
         else:
             values = args
             key = (type(args[0]), type(args[1])) if len(args) == 2 else (*map(type, args),)
@@ -100,7 +102,8 @@ class Activation(SavedByName):
             site = site_of(call, op, range(len(call.args)), args, written)._replace(several=several)
             if out is None:
                 site = site._replace(out=site.inputs[:1] if inplace else (), is_activation=True, save=save)
-            return by_new_route(self._routes, key, given, frontend, site)
+            vectors = [written_at(call, args, written)[k] for k, _ in sorted(call.variant.vectors)]
+            return by_new_route(self._routes, key, given, frontend, site, vectors)
         if call.variant.draws:
             call.args.extend(self._draw(call))
         if out is None:

@@ -29,13 +29,12 @@ class Call(NamedTuple):
 
     @property
     def is_repeatable(self) -> bool:
-        """Whether another call with values of the same types could hand them to the front end as they are."""
+        """Whether another call with values of the same types could hand them to the front end unconverted."""
         pattern, defaults = self.pattern, self.formula.defaults
         has_array_default = any(self.values[k] is each and hasattr(each, "shape") for k, each in enumerate(defaults))
-        variant = self.variant
-        needs_work = (
-            pattern.numbers or pattern.foreign or variant.draws or variant.vectors or channel_uses(variant.op)[0]
-        )
+        has_lists = not all(hasattr(self.values[k], "shape") for k, _ in self.variant.vectors)
+        is_converted = pattern.numbers or pattern.foreign or has_lists or self.frontend is not pattern.frontend
+        needs_work = is_converted or self.variant.draws or channel_uses(self.variant.op)[0]
         options = [k for k in range(len(defaults)) if k not in pattern.runtime]
         is_as_given = not (needs_work or has_array_default or self.is_unwrapped)
         return is_as_given and all(_is_fixed(self.values[k]) for k in options)

@@ -28,7 +28,8 @@ class Request(NamedTuple):
     @property
     def is_repeatable(self) -> bool:
         one_out = type(self.out) is not tuple and len(self.op.outputs) == 1 and not self.call.pattern.channelwise
-        return self.call.is_repeatable and not self.call.variant.several and (self.out is None or one_out)
+        is_plain = not (self.call.variant.several or self.call.variant.vectors)
+        return self.call.is_repeatable and is_plain and (self.out is None or one_out)
 
     def answer(self) -> Any:
         call, width = self.call, len(self.wrt)

@@ -3,8 +3,8 @@
 import importlib
 import operator
 import sys
-from collections.abc import Sequence
-from functools import cache, reduce
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,7 +44,7 @@ def _gives_arithmetic_a_meaning(kind: type) -> bool:
     return issubclass(kind, np.ndarray) and kind.__array_ufunc__ is not np.ndarray.__array_ufunc__
 
 
-def rank_of(kind: type) -> int | None:
+def _rank_of(kind: type) -> int | None:
     """The position of the entry for an array type."""
     for rank, entry in enumerate(ENTRIES):
         module: Any = sys.modules.get(entry.library)
@@ -52,6 +52,9 @@ def rank_of(kind: type) -> int | None:
             if issubclass(kind, reduce(lambda owner, part: getattr(owner, part, ()), name.split("."), module)):
                 return None if _gives_arithmetic_a_meaning(kind) else rank
     return None
+
+
+rank_of: Callable[[type], int | None] = lru_cache(maxsize=256)(_rank_of)
 
 
 def _unwrapped(value: Any) -> Any:
