@@ -17,7 +17,7 @@ from torch.testing import assert_close
 
 import nonlin
 from nonlin import graph
-from nonlin.torch import ActivationModule
+from nonlin.torch import ActivationModule, Learnable
 
 
 def rational(x, c):
@@ -114,7 +114,8 @@ def test_under_transforms_and_in_a_module():
     for vector in (c, c[:3].clone()):
         assert_close(value_and_gradients(compiled, x, vector), value_and_gradients(rational, x, vector))
     ActivationModule(pade, c=(weight := torch.nn.Parameter(c)))(x).backward(torch.tensor(G))
-    same([weight.grad], expected(rational)[1][2:])
+    (layer := ActivationModule(pade, c=Learnable(C.tolist()), dtype=x.dtype))(x).backward(torch.tensor(G))
+    same([weight.grad, layer.c.grad], expected(rational)[1][2:] * 2)
 
 
 def test_each_length_has_its_own_trace():

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from nonlin._definition.vectors import length_of
+from nonlin._definition.vectors import MAX_ENTRIES, length_of
 from nonlin._ir import primitives
 from nonlin._ir.expr import BOOLEAN, TRUE, Expr, FormulaError, label, real, variable
 from nonlin._ir.mistakes import advice
@@ -181,6 +181,15 @@ class Formula:
         apart = self._trace(selectors, values, f"[{next(_nested)}]")
         lengths = [range(dict(apart.vectors).get(position, 0)) for position in range(len(values))]
         return apart if _captures(apart.op) else self.variant(selectors, False, lengths)
+
+    def indexed(self, given: Mapping[str, Any]) -> list[str]:
+        """The arguments that are coefficient vectors. The trace is not kept, since globals may yet change."""
+        values = self.bind((), {**self.examples, **given})
+        values = [range(MAX_ENTRIES) if value is MISSING else value for value in values]
+        try:
+            return [self.names[position] for position, _ in self._trace(self.usual_selectors(given), values).vectors]
+        except Exception:  # whatever the user's code raises, as its first call will again
+            return []
 
     def _known(self, key: tuple[Any, ...], values: Sequence[Any]) -> tuple[tuple[Any, ...], Variant | None]:
         """Only a trace can tell which lengths matter. Where they are not its own, they lengthen the key."""

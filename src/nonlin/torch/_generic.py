@@ -19,7 +19,7 @@ from nonlin.torch._options import WithOptions
 class Learnable:
     """Marks a parameter of an `ActivationModule` as trained.
 
-    init      its first value, or one for each channel
+    init      its first value, or one for each channel, or the entries of a vector that the formula indexes
     channels  how many values it has, where `init` is one number; by default one, shared by all elements
     dim       the input's axis along which the channels run
     positive  keep it above 0, by training `raw_<name>` and using the softplus of that
@@ -63,7 +63,7 @@ class ActivationModule(WithOptions):
     # These, the parameters and the options are what a pickle holds. A later attribute needs a default on the class.
     _function: Activation
     _names: tuple[str, ...]
-    _learned: dict[str, dict[str, Any]]  # by name: init, dim, positive
+    _learned: dict[str, dict[str, Any]]  # by name: init, positive, and dim, which is None for a vector
 
     def __init__(
         self,
@@ -86,6 +86,10 @@ class ActivationModule(WithOptions):
         for name, default in zip(self._names, formula.defaults[formula.data_count :], strict=True):
             if name != "training" or name in parameters:
                 self._add(name, parameters.get(name, default), device, dtype)
+        lists = {name: each["init"] for name, each in self._learned.items() if isinstance(each["init"], list)}
+        if lists and catalog().get(formula.name) is not function:
+            for name in lists.keys() & formula.indexed(parameters | lists):
+                self._learned[name]["dim"] = None
         ActivationModule.reset_parameters(self)
 
     def _add(self, name: str, value: Any, device: torch.device | str | None, dtype: torch.dtype | None) -> None:
@@ -141,9 +145,10 @@ class ActivationModule(WithOptions):
         learned, value = self._learned[name], getattr(self, self._key(name))
         if learned["positive"]:
             value = kept_positive(value)
+        if (dim := learned["dim"]) is None:
+            return value
         if value.numel() == 1:
             return value.reshape(()) if value.ndim else value
-        dim = learned["dim"]
         if not -x.ndim <= dim < x.ndim or x.shape[dim] == 1:  # which would broadcast; the call checks other sizes
             raise ValueError(
                 f"{self._function.__name__}: {name} has {value.numel()} channels along axis {dim}, "
