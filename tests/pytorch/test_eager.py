@@ -291,3 +291,5 @@ def test_so_is_a_view_that_starts_further_in():
             nonlin.prelu(x.detach(), weight)
     with pytest.raises(ValueError, match="storage"):
         y.sum().backward()
+    with pytest.raises(ValueError, match="storage"):
+        nonlin.celu(x, views[1])  # whose alpha is read to be checked

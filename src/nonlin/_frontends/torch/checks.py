@@ -22,17 +22,25 @@ def can_read(op: Op, args: Sequence[Any]) -> bool:
     return not tensors or (all(each.is_cpu for each in tensors) and are_plain(tensors) and not private.is_intercepted())
 
 
+def memory(op: Op, *tensors: Tensor) -> None:
+    """For plain tensors. PyTorch's own operations crash on a view whose storage has been freed."""
+    if any(each.numel() and not each.untyped_storage().nbytes() for each in tensors):
+        raise ValueError(f"{op.name}: a tensor must have memory for its elements, got one whose storage is empty")
+
+
 def violation(op: Op, args: Sequence[Any]) -> str | None:
     """The requirement that the parameters break, as far as they can be read."""
     if not op.requirements:
         return None
-    args = list(args)
+    args, is_readable = list(args), can_read(op, args)
     for position in requirements.subjects(op):
         if isinstance(args[position], Tensor):
             element_type(op, position, args[position].dtype)
             args[position] = args[position].detach()
+            if is_readable:
+                memory(op, args[position])
     wide = args[0].dtype in (torch.float64, dtypes.FLOAT64)
-    return requirements.violation(op, args, wide, CPU_LIBRARY if can_read(op, args) else None)
+    return requirements.violation(op, args, wide, CPU_LIBRARY if is_readable else None)
 
 
 def parameters(op: Op, args: Sequence[Any]) -> None:

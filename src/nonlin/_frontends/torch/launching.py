@@ -7,17 +7,11 @@ import torch
 
 from nonlin._frontends.base import Site
 from nonlin._frontends.shortcuts import Arrays, Lines, add_results, listed
-from nonlin._frontends.torch import devices, private
+from nonlin._frontends.torch import checks, devices, private
 from nonlin._frontends.torch.library import operand_of
 from nonlin._kernels.layout import Operand
-from nonlin._kernels.op import Op
 
 _FARTHEST_VIEW = 1 << 40  # bytes into a storage
-
-
-def _check_memory(op: Op, *tensors: torch.Tensor) -> None:
-    if not all(each.untyped_storage().nbytes() for each in tensors):
-        raise ValueError(f"{op.name}: a tensor must have memory for its elements, got one whose storage is empty")
 
 
 def _doubtful_address(tensor: torch.Tensor) -> int:
@@ -44,10 +38,10 @@ def add_kernel(
     operands = [operand_of(op, k, each) for k, each in enumerate((*args, *(values[k] for k in site.out)))]
     plan = device.plan(op, operands[: len(args)], operands[len(args) :])
     filled = [position for position, tensor in tensors.items() if tensor.numel()]
-    _check_memory(op, *(values[position] for position in filled))
+    checks.memory(op, *(values[position] for position in filled))
 
     if doubts := " or ".join(f"a{k} <= {lines.name(_doubtful_address(values[k]))}" for k in filled):
-        lines.add(f"if {doubts}: {lines.name(_check_memory)}({lines.name(op)}, {listed(f'v{k}' for k in filled)})")
+        lines.add(f"if {doubts}: {lines.name(checks.memory)}({lines.name(op)}, {listed(f'v{k}' for k in filled)})")
     words, results = add_results(lines, Arrays(device.allocator, "a{}", "r{}.data_ptr()"), site, plan, values)
     device.add_launch(lines, plan, words, results)
     if site.out:
