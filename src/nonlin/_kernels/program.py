@@ -92,17 +92,18 @@ def _without_shortcuts(roots: Sequence[Expr], arm: int) -> list[Expr]:
 def program_for(op: Op, result: DType, outputs: tuple[DType, ...]) -> Program:
     """`result` is the dtype of the activation's result, and `outputs` has one for each of the op's outputs."""
     compute = dtypes.compute_type(result, high=op.high)
-    lowered: list[Expr] = []
-    for output, dtype in zip(op.outputs, outputs, strict=True):
-        if compute.kind == "float":
-            lowered += lower(parts(output), _precision(compute, result, dtype if dtype.kind == "float" else result))
-        else:
-            lowered += for_integers(parts(output), compute)
-            if strangers := [expr.op for expr in topological(lowered) if expr.op not in _FOR_INTEGERS]:
-                raise TypeError(
-                    f"{op.name}: integers=True is for a formula that only compares and selects, got one that uses "
-                    f"{strangers[0]}; convert the {result.name} array to floats"
-                )
+    if compute.kind == "float":
+        precisions = [_precision(compute, result, dtype if dtype.kind == "float" else result) for dtype in outputs]
+        roots = [(part, each) for output, each in zip(op.outputs, precisions, strict=True) for part in parts(output)]
+        together = {each: iter(lower([root for root, own in roots if own is each], each)) for each in set(precisions)}
+        lowered = [next(together[each]) for _, each in roots]
+    else:
+        lowered = for_integers([part for output in op.outputs for part in parts(output)], compute)
+        if strangers := [expr.op for expr in topological(lowered) if expr.op not in _FOR_INTEGERS]:
+            raise TypeError(
+                f"{op.name}: integers=True is for a formula that only compares and selects, got one that uses "
+                f"{strangers[0]}; convert the {result.name} array to floats"
+            )
     inputs = tuple(piece for position in sorted(op.used) for piece in op.pieces(position))
     general = tuple(_without_shortcuts(lowered, 1))
     if length(general) > LONG:

@@ -7,6 +7,7 @@ disk, can confuse two formulas. Its kernels are registered by `execute`, `fronte
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import islice
 from typing import Any
 from weakref import WeakValueDictionary
@@ -19,6 +20,7 @@ from nonlin._ir.walk import topological
 from nonlin._kernels.dtypes import DType
 from nonlin._kernels.layout import Operand
 from nonlin._kernels.op import Op, derived
+from nonlin._locks import ForkSafeLock
 
 Tensor = torch.Tensor
 Kind = str | tuple[DType, int]  # "tensor", "number", or the dtype and rank of an Operand
@@ -39,11 +41,14 @@ class _Named:
 
 
 _named: WeakValueDictionary[str, _Named] = WeakValueDictionary()  # each lives as long as an op of that name
+_lock = ForkSafeLock()
 _traced: set[_Named] = set()  # or for good, once a graph may hold the name and nothing else
 
 
 @derived
 def _name(op: Op, kinds: tuple[Kind, ...]) -> _Named:
+    with _lock:
+        _register_fake()
     roots = [*op.inputs, *op.outputs, *(each.condition for each in op.requirements)]
     numbers = {expr: number for number, expr in enumerate(topological(roots))}
     nodes = [(expr.op, expr.attr, *[numbers[arg] for arg in expr.args]) for expr in numbers]
@@ -93,7 +98,12 @@ def call(op: Op, args: Sequence[Any]) -> list[Tensor]:
     return results
 
 
-@torch.library.register_fake(RUN, lib=LIBRARY)  # type: ignore[untyped-decorator]
 def _without_data(*arguments: Any) -> list[Tensor]:
     op, args = unflatten(*arguments)
     return shapes.empty_results(op, args, device_of(args))
+
+
+@cache
+def _register_fake() -> None:
+    """Not at import, since PyTorch looks through every loaded module for it, and eager calls do without."""
+    torch.library.register_fake(RUN, _without_data, lib=LIBRARY)
