@@ -126,6 +126,7 @@ _BOTH = by_name({
     "atanh arctanh":             m.atanh,
     "erf":                       m.erf,
     "erfc":                      m.erfc,
+    "erfinv":                    m.erfinv,
     "tanh":                      catalog.tanh,
     "sigmoid":                   catalog.sigmoid,
     "relu":                      catalog.relu,
