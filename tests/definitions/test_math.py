@@ -3,6 +3,7 @@
 import operator
 from functools import cache, reduce
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,12 +12,15 @@ from support.references import mp
 from support.ulp import evenly_in_ulp, same_bits, ulp_errors
 
 import nonlin
+from nonlin import graph
 from nonlin import math as m
 from nonlin._backends import portable
 from nonlin._frontends.numpy_library import NUMPY
+from nonlin._ir import ramps
 from nonlin._ir.derivative import derivative
 from nonlin._ir.expr import variable
 from nonlin._kernels import dtypes
+from nonlin.graph._node import RULES
 
 inf, nan = np.inf, np.nan
 
@@ -227,6 +231,12 @@ def test_on_the_portable_backend(name, dtype):
     assert same_bits(special, np.array([*FUNCTIONS[name].special, nan], dtype))
 
 
+@pytest.mark.parametrize("name", ELEMENTARY)
+def test_a_gpu_has_the_same_bits(name, gpu):
+    x = np.r_[truth(name, DTYPES[2])[0], SPECIAL].astype(np.float32)
+    assert same_bits(gpu.get(activation(name)(gpu.put(x))), activation(name)(x))
+
+
 @pytest.mark.parametrize("name", ELEMENTARY[2:])
 def test_a_fifth_derivative(name):
     x = np.array([1.3, 2.1] if name == "acosh" else [0.3, 0.8])
@@ -341,6 +351,38 @@ def test_lerp(dtype):
     assert ulp_errors(got[2:], true[2:]).max() <= 2
     slopes = f.derivative(start, end, weight, wrt=("start", "end", "weight"))
     np.testing.assert_array_equal(slopes, [1 - weight, weight, end - start])
+
+
+def test_a_program_may_have_a_graph_op_of_its_own_under_a_newer_name():
+    def rule(node, g):
+        return [g]
+
+    with mock.patch.dict(RULES):
+        graph.register_gradient("sinh", rule)
+        assert graph.lookup_gradient("sinh") is rule
+        with pytest.raises(ValueError, match="already has a rule"):
+            graph.register_gradient("sinh", rule)
+
+
+def soft(x, width):
+    return width * mp.log1p(mp.exp(x / width))
+
+
+RAMPS = {
+    "mish": (lambda x, p: ramps.mish(x * p), lambda x, p: x * p * mp.tanh(soft(x * p, 1))),
+    "softplus": (ramps.of_sharpness, lambda x, p: soft(x, 1 / p)),
+    "scaled_softplus": (ramps.of_width, soft),
+    "with a clip": (lambda x, p: ramps.of_width(x, p, shared=True), soft),
+}
+
+
+@BACKENDS
+@pytest.mark.parametrize("name", RAMPS)
+def test_mixed_derivatives_of_the_ramps(name, backend):
+    formula, exact = RAMPS[name]
+    x, p = np.array([-2.3, 0, 0.4, 3.1]), np.array([0.6, 1.3, 2.2, 0.9])
+    true = [float(mp.diff(exact, point, (2, 2))) for point in zip(x, p, strict=True)]
+    np.testing.assert_allclose(backend(formula, x, p, along=(1, 0, 0, 1)), true, rtol=1e-12, atol=1e-14)
 
 
 SPECIAL = [-inf, -3, -1, -0.5, -0.0, 0.0, 0.5, 1, 2, 3, inf, nan]

@@ -52,7 +52,8 @@ def whole_line(dtype):
 @nonlin.activation
 def every_primitive(x, a=0.75):
     """Those that the catalog leaves out."""
-    return m.atan(x) + m.erf(x) * m.cos(x) + m.erfc(a * x) + m.floor(x) - m.round(x) + m.log(m.abs(x)) + m.abs(x) ** a
+    bounded = m.atan2(x, a) + m.erf(x) * m.cos(x) + m.erfc(a * x) + m.exp2(-m.abs(x)) + m.erfinv(a * m.sin(x))
+    return bounded + m.floor(x) - m.round(x) + m.log(m.abs(x)) - m.log10(m.abs(x)) + m.abs(x) ** a
 
 
 def _run(op, arrays):
