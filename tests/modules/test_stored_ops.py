@@ -13,6 +13,10 @@ def sigmoid(u):
     return 1 / (1 + mp.exp(-u))
 
 
+def mish(a):
+    return a * mp.tanh(mp.log(1 + mp.exp(a)))
+
+
 # Each takes the first few of a point's values.
 FUNCTIONS = {
     "add": lambda a, b: a + b,
@@ -55,10 +59,13 @@ FUNCTIONS = {
     "cos": lambda a: mp.cos(a),
     "sin_squared": lambda a: mp.sin(a) ** 2,
     "atan": lambda a: mp.atan(a),
+    "mish": mish,
+    "mish_slope": lambda a: mp.diff(mish, a),
 }
 
 A, B, C = (("var", [], name) for name in "abc")
 LIMIT, SQUARE, LESS = ("const", [], 1.75), ("mul", [A, A], None), ("lt", [A, B], None)
+ERF = ("erf", [("mul", [("const", [], 0.25), A], None)], None)
 
 
 def chosen(op, args, attr=None):
@@ -77,6 +84,9 @@ FORMS = [
     (chosen("not", [LESS]), lambda a, b, c: (c, 0) if a < b else (a, 1)),
     (chosen("and", [("lt", [C, A], None), ("lt", [B, A], None)]), lambda a, b, c: (a, 1) if c < a > b else (c, 0)),
     (chosen("or", [LESS, ("lt", [A, C], None)]), lambda a, b, c: (a, 1) if a < max(b, c) else (c, 0)),
+    (("erfinv", [ERF], None), lambda a, b, c: (a / 4, 1 / 4)),
+    (("erfinv_slope", [ERF], None), lambda a, b, c: [mp.sqrt(mp.pi) / 2 * mp.exp(a * a / 16) * k for k in (1, a / 8)]),
+    (("ramp", [A, ("div", [A, B], None), B], None), lambda a, b, c: (b * mp.log(1 + mp.exp(a / b)), sigmoid(a / b))),
     (("stop", [SQUARE], None), lambda a, b, c: (a * a, 0)),
     (("surrogate", [B, SQUARE], None), lambda a, b, c: (b, 2 * a)),
     (("declared", [A, SQUARE, C], None), lambda a, b, c: (a, 1 + 2 * a * c)),
