@@ -35,7 +35,8 @@ CALLS = by_name({
                 lambda f, a: f(a > 0, a.dtype)],
     ".copy": [lambda f, a: f(a)],
 })  # fmt: skip
-EITHER_ZERO = {"clip", ".clip", "fmax", "fmin", "maximum", "minimum", "special.erf", "special.log_expit"}
+EITHER_ZERO = {"clip", ".clip", "fmax", "fmin", "maximum", "minimum", "special.erf", "special.erfinv",
+               "special.log_expit"}  # fmt: skip
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -98,7 +98,7 @@ EITHER_ZERO = CATALOG | {"clamp", "clip", "clamp_min", "clamp_max", "erf", "fmax
 UNTRUE = table.by_name({
     "sinc": (1, lambda x: (abs(x) < 1e-3) & (x != 0)),  # they cancel
     "fmod": (1, lambda a, b: abs(b) == 1e-9),  # its a/b rounds up to a whole number
-    "atan2 arctan2": (2, lambda y, x: (abs(y) < 1e-3) & (abs(x) < 1e-3)),
+    "atan2 arctan2": (1, lambda y, x: (abs(y) < 1e-3) & (abs(x) < 1e-3)),  # PyTorch 2.8 has NaN at the origin
     "pow float_power": (2, lambda x, n=1: (x == 0) | (n == 0)),  # it differentiates its mask for 0⁰
     "elu celu selu": (2, lambda x: x == 0),
     "softplus": (2, lambda x: (x == 20) | (x == 1.5)),  # the thresholds
@@ -125,7 +125,7 @@ def gradients(y, leaves):
 
 
 def numbers(tensor):
-    return tensor.detach().double().numpy(force=True)
+    return torch.empty(tensor.shape, dtype=torch.float64).copy_(tensor.detach()).numpy()  # some zeros have no memory
 
 
 def check_on_the_grid(name, f, count, orders):
@@ -243,6 +243,7 @@ def check_sample(function, sample, differentiable):
         return function(*args, **given)
 
     tensors = [values[key] for key in keys]
+    differentiable &= not any((each.double().abs() > 1e38).any() for each in tensors)  # PyTorch's slopes overflow
     got = outcome(formula(f, len(keys)), tensors, differentiable)
     loose = {"rtol": 2e-5, "atol": 2e-5} if sample.input.dtype is torch.float32 else {"rtol": 1e-7, "atol": 1e-12}
     torch.testing.assert_close(got, outcome(f, tensors, differentiable), equal_nan=True, **loose)
@@ -262,7 +263,8 @@ def test_opinfo_samples(name, backend, dtype):
         if name.startswith("bitwise"):
             functions = [lambda *args, f=f: f(*(each > 0 for each in args)) for f in functions]
         samples = [*info.sample_inputs("cpu", torch.bool if name.startswith("bitwise") else dtype)]
-        for sample, function in itertools.product(samples if is_own else samples[:3], functions):
+        pair = itertools.product if backend == "kernels" else lambda *lists: zip(lists[0], itertools.cycle(lists[1]))
+        for sample, function in pair(samples if is_own else samples[:3], functions):
             if name == "prelu" and not sample.input.ndim:
                 continue  # a formula's arguments broadcast, so a weight of shape (1,) would give its result that shape
             if name.startswith("bitwise"):

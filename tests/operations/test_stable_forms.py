@@ -20,7 +20,7 @@ from nonlin import math as m
 from nonlin._ir.derivative import derivative
 from nonlin._ir.expr import variable
 from nonlin._ir.tracing import Trace, tracing
-from nonlin._ir.walk import length
+from nonlin._ir.walk import topological
 from nonlin._numerics import precision
 from nonlin._numerics.lower import lower
 from nonlin._operations.stable import stabilized
@@ -189,7 +189,9 @@ def test_what_stays_as_written(f):
 )
 def test_no_kernel_gets_markedly_longer(f):
     def cost(root):
-        return [length(lower([each], precision.FLOAT32)) for each in (root, derivative(root, X))]
+        """The operations of the value and of the slope, for inputs that are not far out."""
+        kernels = [lower([each], precision.FLOAT32) for each in (root, derivative(root, X))]
+        return [len(topological(each, lambda e: e.args[2:] if e.op == "shortcut" else e.args)) for each in kernels]
 
     before, after = map(cost, written_and_rewritten(f, X, Y))
     assert after[0] <= 1.25 * before[0] and after[1] <= 1.25 * before[1], (before, after)

@@ -123,7 +123,7 @@ def clamp(x: Expr, min: Any = None, max: Any = None) -> Expr:
     at_low, at_high = (x == low) & (low < high), (x == high) & (low < high)
     twin = _share(x, (x < low) | (x > high), at_low | at_high)
     twin += _share(low, ~(at_low | ((x < low) & (low <= high))), at_low)
-    return m.surrogate(value, twin + _share(high, ~(at_high | (x > high) | (high < low)), at_high))
+    return m.surrogate(value, twin + _share(high, ~(at_high | ((x > high) & (low <= high)) | (high < low)), at_high))
 
 
 def select(conditions: Sequence[Expr], choices: Sequence[Real], default: Real) -> Expr:

@@ -57,7 +57,9 @@ FUNCTIONS = _as_in_pytorch("""
 })  # fmt: skip
 
 # Those of scipy.special.
-SPECIAL = _as_in_pytorch("expit logit erf erfc ndtr log_ndtr entr xlogy xlog1py exp2 expm1 log1p") | by_name({
+SPECIAL = _as_in_pytorch("""
+    expit logit erf erfc erfinv ndtr log_ndtr entr xlogy xlog1py exp2 expm1 log1p
+""") | by_name({
     "log_expit":          catalog.logsigmoid,
     "cbrt":               m.cbrt,
 })  # fmt: skip
