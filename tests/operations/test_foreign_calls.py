@@ -60,6 +60,7 @@ def overwritten(x, write):
         (lambda x: scipy.special.gamma(x), "SciPy's gamma cannot"),
         (lambda x: np.frompyfunc(math.exp, 1, 1)(x), "exp .* cannot"),
         (lambda x: x.shape, r"no \.shape"),
+        (lambda x: x.eq(None), r"\.eq\(\): .* got NoneType"),
         (lambda x: x.long(), r"no \.long"),
         (lambda x: torch.exp(x, out=BUFFER), "PyTorch's exp: .* out="),
         (lambda x: torch.sigmoid(x, out=BUFFER), "PyTorch's sigmoid: .* out="),

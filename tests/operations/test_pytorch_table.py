@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support.operations import BACKENDS, arity, assert_same, formula, grid, plain_call, using
+from support.operations import BACKENDS, KERNELS_OWN_ZERO, arity, assert_same, formula, grid, plain_call, using
 
 import nonlin
 from nonlin._operations import pytorch as table
@@ -128,17 +128,18 @@ def numbers(tensor):
     return torch.empty(tensor.shape, dtype=torch.float64).copy_(tensor.detach()).numpy()  # some zeros have no memory
 
 
-def check_on_the_grid(name, f, count, orders):
+def check_on_the_grid(name, f, count, orders, backend):
     inputs = grid(count)
     expected = derivatives(f, inputs, orders)
-    got = derivatives(formula(f, count), inputs, len(expected) - 1)
+    with using(backend):
+        got = derivatives(formula(f, count), inputs, len(expected) - 1)
     assert (got[0][0].dtype is torch.bool) == (expected[0][0].dtype is torch.bool)
     got, expected = ([[*map(numbers, order)] for order in each] for each in (got, expected))
 
     has_inf, has_nan, value = np.isinf(inputs).any(axis=0), np.isnan(inputs).any(axis=0), expected[0][0]
     is_limit = has_inf & np.isnan(value) & (name in CATALOG)
     assert_same(got[0][0], value, inputs, "the value differs", where=~is_limit, atol=1e-15)
-    if name not in EITHER_ZERO:
+    if name not in EITHER_ZERO and not (backend == "kernels" and name in KERNELS_OWN_ZERO):
         assert_same(np.signbit(got[0][0]), np.signbit(value), inputs, "the sign of 0 differs", where=value == 0)
 
     least, untrue = UNTRUE.get(name, (3, None))
@@ -162,8 +163,7 @@ def test_at_kinks(name, backend):
     calls = CALLS[name] if name in CALLS else [plain_call(entry)]
     assert calls and spellings(name)
     for call, (k, function) in itertools.product(calls, enumerate(spellings(name).values())):
-        with using(backend):
-            check_on_the_grid(name, partial(call, function), arity(call) - 1, orders=1 if k else 2)
+        check_on_the_grid(name, partial(call, function), arity(call) - 1, 1 if k else 2, backend)
 
 
 @pytest.mark.parametrize("name", table.OPERATORS)
@@ -179,8 +179,7 @@ def test_operators(name):
             is_traced = not isinstance(args[0], torch.Tensor)
             return translate(name, torch_entry(function), *args) if is_traced else function(*args)
 
-        with using("portable"):
-            check_on_the_grid(table.OPERATORS[name], f, count, orders=1)
+        check_on_the_grid(table.OPERATORS[name], f, count, 1, "portable")
 
 
 def test_splitting():

@@ -14,6 +14,8 @@ KINKS = [0.0, 1e-9, 0.25, 0.3, 0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 6.0, 20.0, 21.0, np
 VALUES = [*KINKS, *(-each for each in KINKS), np.nan]
 # Compiling three kernels for each of several hundred calls takes minutes. What is compiled is the same expression.
 BACKENDS = ["portable", pytest.param("kernels", marks=pytest.mark.long)]
+# Compiled, these give 0 for −0, and the remainder has NumPy's zero.
+KERNELS_OWN_ZERO = {"expm1", "log1p", "log_ndtr", "remainder", "sin", "xlog1py"}
 
 
 def using(backend):

@@ -121,14 +121,14 @@ def _bound(entry: Entry, args: Sequence[Any], kwargs: Mapping[str, Any]) -> insp
     for name, value in bound.arguments.items():
         if name in _OPTIONS and isinstance(value, Expr):
             raise FormulaError(f"{name} must be known when the formula is traced, so it cannot be a run-time value")
-        if name not in _OPTIONS and name not in _UNCONVERTED:
+        if name not in _OPTIONS | _UNCONVERTED and not (value is None is signature.parameters[name].default):
             bound.arguments[name] = _operand(value)
     if bound.arguments.get("inplace"):
         raise FormulaError(f"{IN_PLACE}: drop inplace=True, and use the result")
     return bound
 
 
-def _operand(value: Any) -> Expr | None:
-    if value is None or isinstance(value, Expr):
+def _operand(value: Any) -> Expr:
+    if isinstance(value, Expr):
         return value
     return condition(value) if type(value).__name__ in ("bool", "bool_") else real(value)

@@ -70,6 +70,7 @@ class _Rewriting:
             for arg in expr.args:
                 self._users[arg].append(expr)
         self._splits: dict[Expr, tuple[Expr, _Factor]] = {}  # each product that has yet to meet its x, in two
+        self._depths: dict[Expr, int] = {}  # how far below each of those its nearest step lies
         self._scaled: dict[Expr, _Scaled] = {}
         self.new: dict[Expr, Expr] = {}
 
@@ -77,6 +78,7 @@ class _Rewriting:
         for expr in self._order:
             if split := self._split(expr):
                 self._splits[expr] = split
+                self._depths[expr] = 1 + min(map(self._depth, split))
             if scaled := self._logarithm(expr) or (split and self._product(expr, *split)):
                 self._scaled[expr], self.new[expr] = scaled, scaled[0] * scaled[1]
             else:
@@ -91,6 +93,11 @@ class _Rewriting:
 
     def _is_shared(self, expr: Expr) -> bool:
         return len(self._users[expr]) > 1
+
+    def _depth(self, factor: _Factor) -> int:
+        if isinstance(factor, Expr):
+            return self._depths.get(factor, DEPTH + 1)
+        return 0 if isinstance(factor, _Step) else DEPTH + 1
 
     def _serves_only(self, expr: Expr, user: Expr) -> bool:
         while expr is not user and not self._is_shared(expr):
@@ -176,7 +183,7 @@ class _Rewriting:
         """Products are visited from the inside out, so a step and its x first meet in different halves of one."""
         pairs = [
             (found, step, (*beside_step, *beside_x))
-            for one, other in ((b, a), (a, b))
+            for one, other in ((b, a), (a, b)) if self._depth(one) <= DEPTH
             for step, beside_step in self._within(one) if isinstance(step, _Step)
             for x, beside_x in self._within(other) if isinstance(x, Expr) and x.op != "const"
             if (found := _gated(step, self.new[x], self.new[step.u], x))
