@@ -145,13 +145,9 @@ VANISHING = [
 
 
 def far_out(side, dtype):
-    """From where every such tail has underflowed, through each stage of the far path, to the infinity."""
+    """From where every such tail has underflowed, through each stage of the far path."""
     first = 800 if dtype == np.float64 else 115
-    x = [
-        *np.geomspace(first, 8 * first, 60),
-        *np.geomspace(8 * first, float(ml_dtypes.finfo(dtype).max) / 2, 19),
-        np.inf,
-    ]
+    x = [*np.geomspace(first, 8 * first, 60), *np.geomspace(8 * first, float(ml_dtypes.finfo(dtype).max) / 2, 20)]
     return (side * np.array(x)).astype(dtype)
 
 

@@ -12,7 +12,7 @@ from nonlin._ir.expr import ZERO, Expr, select
 from nonlin._ir.primitives import LN2, fma
 from nonlin._numerics import coefficients
 from nonlin._numerics.doubleword import Pair
-from nonlin._numerics.machine import at_least, at_most, horner, shift_left, shortcut, zero_like
+from nonlin._numerics.machine import at_least, at_most, horner, scaled, shift_left, shortcut
 from nonlin._numerics.precision import Precision
 
 
@@ -76,9 +76,7 @@ class Exponential:
 
     def absorb(self, factor: Expr, rest: Expr | None = None) -> Expr:
         """factor·rest, in which a vanished exponential wins over an infinite factor."""
-        rest = self.rest if rest is None else rest
-        lifted = factor * rest if factor.op == "const" else select(rest == 0, zero_like(factor), factor * rest)
-        return shortcut(self.far, lifted, factor)
+        return shortcut(self.far, scaled(factor, self.rest if rest is None else rest), factor)
 
 
 def near_limit(precision: Precision) -> float:

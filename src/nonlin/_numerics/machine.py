@@ -3,6 +3,7 @@
 Bit operations read and write the bits of the compute type, so lowered code has no separate integer type.
 """
 
+import math
 from collections.abc import Sequence
 
 from nonlin._ir.expr import Expr, Real, apply, node, real, select
@@ -32,9 +33,11 @@ def flip_sign(x: Expr, by: Expr, precision: Precision) -> Expr:
     return apply("bit_xor", x, apply("bit_and", by, bits(1 << precision.width - 1)))
 
 
-def zero_like(x: Expr) -> Expr:
-    """−0 if x is negative, else +0. Reading the sign bit would expose that of a NaN, which differs between devices."""
-    return select(x < 0, -0.0, 0)
+def scaled(factor: Expr, power: Expr) -> Expr:
+    """factor·power. A power that has vanished makes that the limit, 0, even if the factor is not finite."""
+    if factor.op == "const":
+        return factor * power
+    return select((power == 0) & ~(abs(factor) < math.inf), 0, factor * power)
 
 
 def at_least(x: Expr, bound: Real) -> Expr:

@@ -53,7 +53,8 @@ def exp_of_minus_square(a: Expr, x: Expr, precision: Precision) -> Expr:
 def normal_cdf(a: Expr, x: Expr, precision: Precision) -> Expr:
     e, magnitude = _gaussian(x, 0.5, precision)
     if a is x:  # max(x, −0) − |x|·Φ(−|x|) takes no select
-        return fma(-(e.absorb(magnitude) * _tail_ratio(magnitude, precision)), e.head, at_least(x, -0.0))
+        linear = shortcut(e.far, select(x == -math.inf, 0, at_least(x, -0.0)), at_least(x, -0.0))
+        return fma(-(e.absorb(magnitude) * _tail_ratio(magnitude, precision)), e.head, linear)
     tail = e.absorb(a) * _tail_ratio(magnitude, precision) * e.head
     return select(signbit(x), tail, a - tail)
 

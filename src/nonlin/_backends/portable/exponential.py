@@ -10,7 +10,7 @@ from nonlin._ir.expr import ONE, Expr, apply, real, select
 from nonlin._ir.primitives import LN2
 from nonlin._numerics import coefficients
 from nonlin._numerics.exponential import far_limit, near_limit
-from nonlin._numerics.machine import at_least, at_most, zero_like
+from nonlin._numerics.machine import at_least, at_most, scaled
 from nonlin._numerics.precision import Precision
 
 
@@ -36,9 +36,7 @@ class Exponential(NamedTuple):
 
     def times(self, a: Expr, head: Expr | None = None) -> Expr:
         """a·eᵘ, in which a vanished exponential wins over an infinite factor. `head` replaces the exponential's."""
-        lifted = a * self.rest
-        if a.op != "const" and self.rest is not ONE:
-            lifted = select(self.rest == 0, zero_like(a), lifted)
+        lifted = a if self.rest is ONE else scaled(a, self.rest)
         return lifted * (self.head if head is None else head)
 
 

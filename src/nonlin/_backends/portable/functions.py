@@ -23,7 +23,7 @@ from nonlin._ir.primitives import LN2, LN10, SQRT2
 from nonlin._numerics import coefficients
 from nonlin._numerics.composite import Composites
 from nonlin._numerics.exponential import far_limit
-from nonlin._numerics.machine import at_most, zero_like
+from nonlin._numerics.machine import at_most
 from nonlin._numerics.normal import ERF_REACH
 from nonlin._numerics.precision import Precision
 
@@ -171,7 +171,7 @@ class Functions:
     def times(self, k: Expr, x: Expr) -> Expr:
         if (k.op == "const" and k.attr != 0) or (x.op == "const" and abs(x.attr) <= self.precision.largest):
             return k * x
-        return k * select((k == 0) & (abs(x) > self.precision.largest), zero_like(x), x)
+        return k * select((k == 0) & (abs(x) > self.precision.largest), select(x < 0, -0.0, 0), x)
 
     def times_plus(self, k: Expr, x: Expr, c: Expr) -> Expr:
         return self.times(k, x) + c
