@@ -181,6 +181,21 @@ def test_a_sparse_gradient_and_random_slopes():
     assert same_bits(-y.numpy(), dx.numpy()) and 0.1 <= np.min(dx) < 0.11 and 0.29 < np.max(dx) <= 0.3
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, tf.function])
+def test_a_tuple_with_a_vector_and_a_result_that_is_not_used(wrap):
+    f = nonlin.activation(lambda keep, x, c: (np.where(keep, c[0] * x + c[1], 0), np.sqrt(x), x > 0))
+
+    def run(keep, x, c):
+        with tf.GradientTape() as tape:
+            tape.watch([x, c])
+            y, _, positive = f(keep, x, c)
+        return y, positive, *tape.gradient(y, [x, c])
+
+    found = wrap(run)(tf.constant([True, True, False]), tf.constant([0.0, -1.0, 4.0]), tf.constant([2.0, 1.0]))
+    assert [each.numpy().tolist() for each in found] == [[1, -1, 0], [False, False, True], [2, 2, 0], [-1, 2]]
+    assert found[1].dtype == tf.bool
+
+
 @pytest.mark.parametrize("size", [6, None])
 def test_a_saved_model_keeps_the_gradient(size, tmp_path):
     module = tf.Module()

@@ -74,6 +74,11 @@ def test_on_each_kind_of_array(wrap):
     same((masked(v, keep),), [np.where(KEEP & (V < 1), V * V, -1) + KEEP])
 
 
+def test_a_boolean_result_keeps_missing_values():
+    _, positive = nonlin.activation(lambda x: (x, x > 0))(pd.Series([1.0, None], dtype="Float64"))
+    pd.testing.assert_series_equal(positive, pd.Series([True, None], dtype="boolean"))
+
+
 def test_in_a_graph_and_under_jax():
     values, gradients = expected()
     v, i, keep = map(graph.placeholder, "vik")

@@ -113,9 +113,16 @@ def test_under_transforms_and_in_a_module():
     compiled = torch.compile(lambda x, c: pade(x, c), fullgraph=True, dynamic=True, backend="aot_eager")
     for vector in (c, c[:3].clone()):
         assert_close(value_and_gradients(compiled, x, vector), value_and_gradients(rational, x, vector))
+    assert_close(compiled(x, [c[0], 2.0]), rational(x, [c[0], 2.0]))
     ActivationModule(pade, c=(weight := torch.nn.Parameter(c)))(x).backward(torch.tensor(G))
     (layer := ActivationModule(pade, c=Learnable(C.tolist()), dtype=x.dtype))(x).backward(torch.tensor(G))
     same([weight.grad, layer.c.grad], expected(rational)[1][2:] * 2)
+
+
+def test_many_entries_keep_their_tails():
+    f, x = nonlin.activation(lambda x, c: 1 / sum(np.exp(k * x) for k in c)), np.array([[-60], [60], [100]], "f4")
+    slopes = f.grad(np.ones_like(x), x, np.ones((5, 3, 1), "f4"), wrt="c")
+    np.testing.assert_allclose(slopes[0], -x * np.exp(-x.astype(float)) / 25, rtol=1e-5, atol=1e-40)
 
 
 def test_each_length_has_its_own_trace():
@@ -165,6 +172,7 @@ def test_derivative_and_check():
     same([f.derivative(X, C[:2], wrt="c")], [np.stack([X, np.ones_like(X)]) / 2])
     report = nonlin.check(pade, c=[0.5, 1.0, 2.0], dtypes="float32", domain=(0.1, 8), samples=32)
     assert report.ok and "d/dc[2]" in str(report)
+    assert nonlin.gradient_error(pade, X, C) < 1e-4
 
 
 @pytest.mark.parametrize(

@@ -143,6 +143,34 @@ def test_a_value_is_kept_in_the_type_that_eager_code_has_for_it(formula, types, 
     assert (torch.autograd.grad(f(*args).sum(), args)[1] - true).abs().max() < {2: 2**-7, 4: 2**-11}[size]
 
 
+@pytest.mark.parametrize(
+    ("formula", "values", "dtype"),
+    [
+        (lambda a, b: torch.log(1 - (a + b)), (1, -0.001), torch.bfloat16),
+        (lambda a, b: torch.sin(a + b), (0.9, 300), torch.bfloat16),
+        (lambda a, b: 1024 * torch.log(a + b), (4e4, 4e4), torch.float16),
+        (lambda a, b: torch.where(a + b > 1, (a + b) ** 2, -5 * (a + b)), (1, 0.002), torch.bfloat16),
+        (lambda a, b: F.hardswish(a + b), (3, -0.002), torch.bfloat16),
+    ],
+)
+def test_rounding_a_kept_value_reaches_no_pole_period_or_other_branch(formula, values, dtype):
+    args = [torch.full((9,), each, dtype=dtype, requires_grad=True) for each in values]
+    true = torch.autograd.grad(formula(*(exact := [each.double() for each in args])).sum(), exact)
+    found = torch.autograd.grad(nonlin.activation(formula)(*args).sum(), args)
+    assert_close(found, true, rtol=2**-7, atol=0, check_dtype=False)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_hook_may_change_the_layout_of_an_input_that_is_kept_beside_a_mask(packed):
+    def formula(x, r):
+        return (F.glu(x, 0) if packed else x.sin()) + r.relu()
+
+    args = [draw((40, 12 if packed else 6)).detach().T.requires_grad_(), draw(seed=1)]
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t.contiguous(), lambda t: t):
+        found = derivatives(nonlin.activation(formula), args)
+    assert_close(found, derivatives(formula, args))
+
+
 def test_presets_and_high_precision_keep_no_rounded_value():
     f, args = nonlin.activation(lambda a, b, r: F.silu(a + b) + r), arguments("xxx", torch.float32)
     for options in ({"save": "input"}, {"precision": "high"}):
@@ -168,6 +196,12 @@ def test_in_place(view, inner):
     f, args = nonlin.activation(lambda x, r, inplace=False: inner(x + r)), arguments("xx")
     ours = derivatives(lambda x, r: f(view(x.clone()), view(r), inplace=True) ** 2, args, 2)
     assert_close(ours, derivatives(lambda x, r: inner(view(x + r)) ** 2, args, 2))
+
+
+def test_in_place_with_x_beside_a_mask():
+    f, args = nonlin.activation(lambda x, r, inplace=False: x.sin() + r.relu()), arguments("xx")
+    ours = derivatives(lambda x, r: f(x.clone(), r, inplace=True), args)
+    assert_close(ours, derivatives(lambda x, r: x.sin() + r.relu(), args))
 
 
 def test_a_packed_input():
@@ -245,16 +279,6 @@ def check_program(seed):
     assert_close(
         derivatives(f, args, 1)[1], derivatives(lambda *args: formula(*torch.broadcast_tensors(*args)), args, 1)[1]
     )
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_many_inputs_share_the_way_from_their_sums(seed):
-    (first, _), (second, _) = program(100 + seed), program(200 + seed)
-
-    def formula(a, b, c, d, e, f):
-        return second(first(a, b, c, d)[-1], e, f, b)
-
-    assert_close(derivatives(nonlin.activation(formula), args := arguments("xxxxxx"), 2), derivatives(formula, args, 2))
 
 
 @pytest.mark.parametrize("seed", range(12))

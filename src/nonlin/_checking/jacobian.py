@@ -55,7 +55,7 @@ def _with(inputs: Sequence[Any], values: Sequence[Any]) -> list[Any]:
 
 
 def _of_formula(f: Callable[..., Any], inputs: Sequence[Any]) -> _Problem:
-    feed = {graph.placeholder(f"input {k + 1}"): each for k, each in enumerate(inputs) if _is_real(each)}
+    feed = {graph.variable(f"input {k + 1}", each): each for k, each in enumerate(inputs) if _is_real(each)}
     output = f(*_with(inputs, list(feed)))
     if not isinstance(output, graph.Node):
         raise TypeError(

@@ -22,8 +22,8 @@ def call(handle: str, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]
 
 def _constant(value: Any) -> Any:
     """Dynamo makes symbols of numbers that it has seen change. Converting one guards on it, as PyTorch's ops do."""
-    if type(value) in (list, tuple):
-        return type(value)(map(_constant, value))
+    if isinstance(value, list | tuple):  # a graph holds a list as a subclass
+        return (list if isinstance(value, list) else tuple)(map(_constant, value))
     return _CONSTANT[type(value)](value) if type(value) in _CONSTANT else value
 
 

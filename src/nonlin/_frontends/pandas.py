@@ -53,7 +53,7 @@ def _column(values: Any) -> Any:
     if not is_masked(values):
         return values
     data = values.data.astype(np.float32) if values.itemsize == 2 and values.dtype.kind == "f" else values.data
-    return _NULLABLE[data.dtype.kind != "f"](data, np.ma.getmaskarray(values))
+    return _NULLABLE[{"f": 0, "b": 2}.get(data.dtype.kind, 1)](data, np.ma.getmaskarray(values))
 
 
 def _from_columns(columns: Sequence[Any], index: Any, labels: Any) -> Any:

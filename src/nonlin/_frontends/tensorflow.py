@@ -120,7 +120,8 @@ def _differentiable(op: Op, args: Sequence[Any]) -> Sequence[Any]:
         def gradient(*upstream: Any) -> Sequence[Any]:
             given = tuple(index for index in op.reals if upstream[index] is not None)
             dense = [tf.convert_to_tensor(upstream[index]) for index in given]  # a gather's gradient is sparse
-            return _differentiable(vjp(op, wrt, given), [*inputs, *dense]) if given else [None] * len(wrt)
+            backward = vjp(op, wrt, given, given if len(given) > 1 else ())  # a result that is not used gets zeros
+            return _differentiable(backward, [*inputs, *dense]) if given else [None] * len(wrt)
 
         return _values(op, inputs), gradient
 

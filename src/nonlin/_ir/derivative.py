@@ -14,8 +14,6 @@ from nonlin._ir.walk import INPUTS, inputs_of, length, topological
 
 MAX_DERIVATIVE = 30_000  # operations; the first derivative of the largest formula has about 6,000
 MAX_ORDER = 1000
-# Up to this many inputs, as in the whole catalog, each has a forward pass of its own, which keeps the tails accurate.
-_FEW = 4
 
 
 def _split(expr: Expr, depth: int = 16) -> tuple[Expr, Expr]:
@@ -175,11 +173,11 @@ def _differentiated_arguments(expr: Expr) -> Sequence[Expr]:
     return () if expr.op in INPUTS or expr.op == "stop" else expr.args
 
 
-def derivative(root: Expr, wrt: Expr, order: int = 1, held: Sequence[Expr] = ()) -> Expr:
-    """∂root/∂wrt, where `wrt` is an input, or one of the nodes `held`, which count as inputs."""
+def derivative(root: Expr, wrt: Expr, order: int = 1) -> Expr:
+    """∂root/∂wrt, where `wrt` is an input."""
     if order > MAX_ORDER:
         raise ValueError(f"a derivative's order is at most {MAX_ORDER:,}, got {order}")
-    known = dict.fromkeys(held, ZERO) | {wrt: ONE}  # a derivative consists mostly of the nodes of the one before
+    known = {wrt: ONE}  # a derivative consists mostly of the nodes of the one before
 
     def tangent(expr: Expr, tangents: list[Expr]) -> Expr:
         if all(each is ZERO for each in tangents):
@@ -204,30 +202,6 @@ def derivative(root: Expr, wrt: Expr, order: int = 1, held: Sequence[Expr] = ())
                 "take a lower order, or split the formula into several activations"
             )
     return root
-
-
-def gradient(root: Expr, wrt: Sequence[Expr]) -> list[Expr]:
-    """The derivative along each of `wrt`.
-
-    Many inputs would each repeat the way from a sum in which they meet up to the root. So the slope along each such sum
-    is found once, from the root down, and forward mode only spans the stretches between them.
-    """
-    if len(wrt) <= _FEW:
-        return [derivative(root, each) for each in wrt]
-    moving, terms = set(wrt), {each: list[Expr]() for each in wrt}
-    for expr in topological([root], _differentiated_arguments):
-        moves = [arg in moving for arg in _differentiated_arguments(expr)]
-        if any(moves):
-            moving.add(expr)
-        if expr.op in ("add", "sub") and all(moves):
-            terms[expr] = []
-    terms.setdefault(root, []).append(ONE)
-    for top in [each for each in reversed(terms) if each.op not in INPUTS]:
-        slope = total(*terms.pop(top))
-        stretch = topological([top], lambda expr: () if expr in terms else _differentiated_arguments(expr))
-        for end in (ends := [expr for expr in stretch if expr in terms]):
-            terms[end].append(product(slope, derivative(top, end, held=ends)))
-    return [total(*terms[each]) for each in wrt]
 
 
 def declare(value: Expr, slopes: Sequence[tuple[Expr, Expr]]) -> Expr:

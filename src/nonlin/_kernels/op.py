@@ -8,7 +8,7 @@ from functools import cached_property, wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from nonlin._ir import primitives
-from nonlin._ir.derivative import derivative, flattened_by, gradient, product, total
+from nonlin._ir.derivative import derivative, flattened_by, product, total
 from nonlin._ir.expr import BOOLEAN, FALSE, Expr, label, node, select, variable
 from nonlin._ir.tracing import Requirement
 from nonlin._ir.walk import inputs_of, topological, transform
@@ -150,27 +150,27 @@ def _cleared(value: Expr, where: Expr) -> Expr:
     return value if where is FALSE else primitives.surrogate(select(where, 0, value), value)
 
 
-def _fresh(op: Op, stem: str, axes: Sequence[int | None]) -> list[tuple[Expr, int | None]]:
+def _fresh(op: Op, stems: Sequence[str], axes: Sequence[int | None]) -> list[tuple[Expr, int | None]]:
     """New inputs. No argument of a formula can have their names, since those are identifiers."""
-    return [(variable(f"{stem}[{len(op.inputs) + k}]"), axis) for k, axis in enumerate(axes)]
+    return [(variable(f"{stems[k]}[{len(op.inputs) + k}]"), axis) for k, axis in enumerate(axes)]
 
 
 @derived
 def vjp(op: Op, wrt: tuple[int, ...], given: tuple[int, ...] = (0,), inner: tuple[int, ...] = ()) -> Op:
     """The gradients of inputs `wrt`. It takes `op`'s inputs, then the gradients of the outputs `given`.
 
-    Outputs that are `inner` may lie in a branch that was not taken, so a gradient of 0 wins over their slopes.
+    For the outputs `inner`, a gradient of 0 may mean that they are not used, so it wins over their slopes.
     """
-    gradients = _fresh(op, "g", [op.output_axis(index) for index in given])
-    pieces = [piece for position in dict.fromkeys(wrt) for piece in op.pieces(position)]
+    stems = ["g" if len(op.outputs) == 1 else f"g[#{index}]" for index in given]
+    gradients = _fresh(op, stems, [op.output_axis(index) for index in given])
     flows = [
-        (dict(zip(pieces, gradient(y, pieces), strict=True)), g, g == 0 if index in inner else FALSE)
-        for index, packed in zip(given, gradients, strict=True)
-        for y, g in zip(parts(op.outputs[index]), _pieces(*packed), strict=True)
+        (y, g, g == 0 if index in inner else FALSE)
+        for index, gradient in zip(given, gradients, strict=True)
+        for y, g in zip(parts(op.outputs[index]), _pieces(*gradient), strict=True)
     ]
 
     def gradient_of(piece: Expr) -> Expr:
-        return total(*(_cleared(weighted(slopes[piece], g, op), dead) for slopes, g, dead in flows))
+        return total(*(_cleared(weighted(derivative(y, piece), g, op), dead) for y, g, dead in flows))
 
     outputs = tuple(_pack([*map(gradient_of, op.pieces(position))], op.axes[position]) for position in wrt)
     whole = [len(op.inputs) + k for k, index in enumerate(given) if op.like[index] is None]
@@ -182,7 +182,7 @@ def vjp(op: Op, wrt: tuple[int, ...], given: tuple[int, ...] = (0,), inner: tupl
 @derived
 def jvp(op: Op, given: tuple[int, ...]) -> Op:
     """The tangents of the real outputs. It takes `op`'s inputs, then the tangents of the inputs `given`."""
-    tangents = _fresh(op, "t", [op.axes[position] for position in given])
+    tangents = _fresh(op, ["t"] * len(given), [op.axes[position] for position in given])
     flows = [
         flow
         for position, tangent in zip(given, tangents, strict=True)

@@ -5,17 +5,28 @@ last two as further outputs. An intermediate value is differentiable as any outp
 too, so derivatives of every order follow.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from nonlin._ir import primitives
-from nonlin._ir.derivative import gradient
+from nonlin._ir.derivative import derivative
 from nonlin._ir.expr import FALSE, TRUE, ZERO, Expr, flag, select, variable
 from nonlin._ir.text import inline
 from nonlin._ir.tracing import Requirement
-from nonlin._ir.walk import inputs_of, rebuild, substitute, topological, transform, variables
+from nonlin._ir.walk import (
+    ANNOTATIONS,
+    evaluated_arguments,
+    inputs_of,
+    rebuild,
+    substitute,
+    topological,
+    transform,
+    variables,
+)
 from nonlin._kernels import dtypes
 from nonlin._kernels.cuts import minimum_cut
 from nonlin._kernels.dtypes import DType
@@ -24,16 +35,26 @@ from nonlin._kernels.op import Op, derived, vjp
 # In bytes an element. A mask counts as more than its bit, so that dozens of them, each a stream through the cache, do
 # not replace one float. It is still half of the byte that PyTorch keeps for a condition.
 _MASK = 0.5
+# No pole, period or jump: an argument that is rounded to 16 bits moves these by little. So it does a dividend.
+_GENTLE = ANNOTATIONS | primitives.SCALED | {
+    "add", "sub", "mul", "neg", "abs", "fma", "times", "times_plus", "select", "wide", "stored", "half", "tanh",
+    "half_tanh", "tanhshrink", "erf", "erfc", "ramp", "mish", "mish_slope",
+}  # fmt: skip
 
 
 @dataclass(frozen=True, eq=False)
 class Scheme:
-    """`stand_in` has the slopes of `forward`'s real outputs. It takes the inputs, then the `results` that are kept."""
+    """`stand_in` has the slopes of `forward`'s real outputs. It takes the inputs, then the `results` that are kept.
+
+    A mask's bits are in the memory order of the first input, which a hook on saved tensors may change. So beside masks
+    that place always holds the forward pass's layout, and the input itself, if it is kept, comes `last`.
+    """
 
     forward: Op  # the activation's outputs, then intermediate values, then masks
     stand_in: Op
     inputs: frozenset[int]  # those that are kept; of the others only the layout is
     results: tuple[int, ...] = ()
+    last: bool = False
     needs: Op | None = None  # it is valid only under this op's requirements
 
     def backward(self, wrt: tuple[int, ...], given: tuple[int, ...] = (0,)) -> Op:
@@ -58,30 +79,48 @@ def everything(op: Op) -> Scheme:
 def smallest(op: Op, wrt: tuple[int, ...], weights: tuple[Weight, ...], result: DType) -> Scheme:
     """The fewest bytes. Of equals it is the one nearest to the inputs, which takes the least writing and rounding."""
     slopes, sizes = _slopes(op, wrt), {each: weight.size for each, weight in zip(op.inputs, weights, strict=True)}
-    types = {} if op.high else _types(op, slopes.outputs, weights, result)
+    compute = dtypes.compute_type(result, high=False)
+    types = {} if op.high else _types(op, slopes, weights, result, compute)
 
     def cost(expr: Expr) -> float:
         return _MASK if expr.is_condition else types[expr].size if expr in types else sizes.get(expr, math.inf)
 
     cut = slopes.cut(cost)
     assert cut is not None
-    return _scheme(op, wrt, cut, tuple(types[expr] for expr in cut if expr in types))
+    rounded = {expr for expr in cut if expr in types and types[expr].size < compute.size}
+    return _scheme(op, wrt, (*cut, *_tests_of(rounded, slopes.under(cut))), tuple(types[e] for e in cut if e in types))
 
 
-def _types(op: Op, outputs: Sequence[Expr], weights: Sequence[Weight], result: DType) -> dict[Expr, DType]:
-    """The type in which eager code would hold each intermediate value: the result's, unless a wider one went in."""
-    compute = dtypes.compute_type(result, high=False)
-    wide = {
-        each for each, (dtype, _) in zip(op.inputs, weights, strict=True) if dtype.kind == "float" and dtype != result
-    }
-    types = {}
-    for expr in topological(outputs):
-        if expr.args and not expr.is_condition:
-            is_cast = expr.op == "stored"
-            if expr.attr not in (None, result.name) if is_cast else not wide.isdisjoint(expr.args):
-                wide.add(expr)
-            types[expr] = compute if expr in wide else result
-    return types
+def _types(op: Op, slopes: _Slopes, weights: Sequence[Weight], result: DType, compute: DType) -> dict[Expr, DType]:
+    """The type in which each intermediate value would be kept. That is the result's, as in eager code, unless a wider
+    one went into it, or a slope would magnify its rounding."""
+    pairs = zip(op.inputs, weights, strict=True)
+    wide = {each for each, (dtype, _) in pairs if dtype.kind == "float" and dtype != result}
+    for expr in topological(slopes.outputs):
+        is_cast = expr.op == "stored"
+        if expr.attr not in (None, result.name) if is_cast else not (expr.is_condition or wide.isdisjoint(expr.args)):
+            wide.add(expr)
+    magnified = [
+        arg
+        for expr in topological([slope for y in slopes.outputs for slope in slopes.of(y)], evaluated_arguments)
+        if not (expr.op in _GENTLE or expr.is_condition)
+        for arg in expr.args[expr.op == "div" :]
+    ]
+    wide.update(topological(magnified, lambda expr: () if expr.is_condition else evaluated_arguments(expr)))
+    return {expr: compute if expr in wide else result for expr in filter(_is_intermediate, topological(slopes.outputs))}
+
+
+def _tests_of(rounded: set[Expr], exprs: Sequence[Expr]) -> list[Expr]:
+    """The comparisons that need masks, so that the backward pass takes the forward pass's branch. A sign survives."""
+    shaken, tests = set(rounded), []
+    for expr in exprs:
+        if shaken.isdisjoint(expr.args):
+            continue
+        if not expr.is_condition:
+            shaken.add(expr)
+        elif not {*rounded, ZERO}.issuperset(expr.args):
+            tests.append(expr)
+    return tests
 
 
 class _Slopes:
@@ -95,7 +134,7 @@ class _Slopes:
 
     def of(self, value: Expr) -> list[Expr]:
         if value not in self._known:
-            self._known[value] = [*map(self._on_one_condition, gradient(value, self.pieces))]
+            self._known[value] = [self._on_one_condition(derivative(value, piece)) for piece in self.pieces]
         return self._known[value]
 
     def _on_one_condition(self, slope: Expr) -> Expr:
@@ -109,6 +148,12 @@ class _Slopes:
 
         ends = [expr for expr in topological([slope], arms) if not arms(expr)]
         return select(*transform([slope], in_first, arms), *ends) if len(ends) == 2 else slope
+
+    def under(self, cut: Sequence[Expr]) -> list[Expr]:
+        """What the first derivatives compute from a cut, in order."""
+        roots, ends = [slope for y in self.outputs for slope in self.of(y)], set(cut)
+        order = topological(roots, lambda expr: () if expr in ends else evaluated_arguments(expr))
+        return [expr for expr in order if expr not in ends]
 
     def cut(self, cost: Callable[[Expr], float]) -> tuple[Expr, ...] | None:
         """It determines the slopes of the outputs, and of the intermediate values that it holds."""
@@ -170,11 +215,15 @@ def _with_slopes(
     op: Op, forward: Op, rows: Sequence[dict[Expr, Expr]], kept: Sequence[Expr], results: Sequence[int]
 ) -> Scheme:
     """Each row has one output's slopes, in terms of the inputs and of `kept`, which stand for the `results`."""
-    outputs = tuple(primitives.declared(primitives.stop(ZERO), *row.items()) for row in rows)
-    extra = [(each, None) for each in kept]
-    stand_in = op.with_inputs(extra, outputs=outputs, like=(None,) * len(rows), requirements=())
     read = set(variables(slope for row in rows for slope in row.values()))
-    return Scheme(forward, stand_in, frozenset(k for k, each in enumerate(op.inputs) if each in read), tuple(results))
+    extra: list[tuple[Expr, int | None]] = [(each, None) for each in kept]
+    if last := op.inputs[0] in read and any(each.is_condition for each in kept):
+        extra.append((x := variable(f"{op.names[0]}[kept]"), op.axes[0]))
+        rows = [dict(zip(row, substitute([*row.values()], {op.inputs[0]: x}), strict=True)) for row in rows]
+    outputs = tuple(primitives.declared(primitives.stop(ZERO), *row.items()) for row in rows)
+    stand_in = op.with_inputs(extra, outputs=outputs, like=(None,) * len(rows), requirements=())
+    inputs = frozenset(k for k, each in enumerate(op.inputs) if each in read)
+    return Scheme(forward, stand_in, inputs, tuple(results), last)
 
 
 def _from_inputs(op: Op, wrt: tuple[int, ...]) -> Scheme | None:

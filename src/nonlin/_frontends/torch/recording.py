@@ -63,21 +63,23 @@ class Record:
         self._routes: dict[tuple[int, ...], Function] = {}
         tensors = [k for k, at in enumerate(site.inputs) if at in site.arrays]
         self._unread = [k for k in tensors if k not in scheme.inputs and k not in site.channelwise]
+        self._unread += [0] * scheme.last
         self._connected = tuple(k for k in tensors if k in kept.wrt or kept.for_tangents or (k == 0 and site.out))
 
-        # The row of what is kept: the op's inputs, any results, any anchors. A subclass tells a route not to guard.
+        # The row of what is kept: the op's inputs, any results, x if it comes last, any anchors.
+        # A subclass tells a route not to guard.
         self._tensor = next((site.kinds[k] for k in site.arrays if site.kinds[k] not in PLAIN_TYPES), Tensor)
         self._kinds = [
             Operand if k in self._unread or at in site.layouts else self._tensor if k in tensors else float
             for k, at in enumerate(site.inputs)
         ]
         self._anchors = kept.anchored + len(site.anchors)
-        self._kinds += [self._tensor] * (len(scheme.results) + self._anchors)
+        self._kinds += [self._tensor] * (len(scheme.results) + scheme.last + self._anchors)
 
     def function(self, lines: Lines, results: Sequence[str], args: Sequence[Any], apply: Any = None) -> Function:
         """The recorded call. `lines` give the forward op's results and any anchor, for inputs like `args`."""
         site, run, anchored = self._site, Lines(lines.parameters), self._kept.anchored
-        if copies := bool(site.out and self._kept.scheme) and 0 not in self._unread:
+        if copies := bool(site.out and self._kept.scheme) and 0 in self._scheme.inputs:
             run.add(f"copy = v{site.out[0]}.clone()")
 
         def inputs(into: Lines) -> list[str]:
@@ -86,7 +88,8 @@ class Record:
 
         anchors = [site.names[at] for at in site.anchors]
         anchor = results[-1:] if anchored else []
-        row = [*inputs(lines), *(results[index] for index in self._scheme.results), *anchor, *anchors]
+        row = [*inputs(lines), *(results[index] for index in self._scheme.results)]
+        row += [*row[: self._scheme.last], *anchor, *anchors]
         for k in self._unread:
             row[k] = lines.name(operand_of(site.op, k, args[k]))
         others, saved = (listed(row[k] for k in each) for each in self._apart)
