@@ -1,6 +1,7 @@
 """What a formula accepts around PyTorch's and NumPy's calls, and what it refuses."""
 
 import math
+import sys
 
 import numpy as np
 import pytest
@@ -167,3 +168,59 @@ def test_methods_and_numpy_need_no_pytorch_and_nothing_is_loaded_before_them():
         assert nonlin.activation(lambda x: np.exp(x).clamp(max=2) * x.sigmoid())(np.zeros(3)).sum() == 1.5
         assert "torch" not in sys.modules
     """)
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+    @staticmethod
+    def backward(ctx, g):
+        return -g
+
+
+def rounded_without_grad(x):
+    with torch.no_grad():
+        step = x.round() - x
+    return x + step
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    ("formula", "message"),
+    [
+        (lambda x: 2 * Reversed.apply(x), "the backward of Reversed"),
+        (rounded_without_grad, "no_grad"),
+        (lambda x: x * torch.no_grad()(lambda y: y + 1)(x), "no_grad"),
+        (lambda x: x * torch.inference_mode()(torch.clone)(x), "no_grad"),
+    ],
+)
+def test_what_changes_a_gradient_unseen_is_refused(formula, message, mode):
+    with mode(), pytest.raises(TypeError, match=f"cannot follow {message}"):
+        nonlin.activation(formula)(torch.ones(2))
+    with mode():
+        before = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        assert nonlin.activation(lambda x: x.abs() + 1)(torch.ones(())) == 2
+        assert (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), sys.getprofile()) == (*before, None)
+
+
+@pytest.mark.parametrize("function", [torch.nn.GELU("tanh"), torch.nn.functional.softplus, torch.tanh, np.tanh])
+def test_a_module_or_a_compiled_function_is_a_formula(function):
+    x = torch.linspace(-3, 3, 7)
+    torch.testing.assert_close(nonlin.activation(function)(x), function(x))
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda x, k: torch.where((x > 0) * (x < 2), x, -1.0),
+        lambda x, k: x.masked_fill(~(k * (x > 0)) + (x > 2), 5.0),
+        lambda x, k: torch.where(k.detach(), x, 0.0) + (x > 1).expand_as(x) * x,
+        lambda x, k: x * 1e-30 * (1e20 * x) * (1e20 * torch.sigmoid(x)),
+    ],
+)
+def test_products_and_sums_of_booleans_and_far_constants(formula):
+    x = torch.linspace(-3, 3, 13)
+    k = torch.arange(13) % 2 == 0
+    torch.testing.assert_close(nonlin.activation(formula)(x, k), formula(x, k))

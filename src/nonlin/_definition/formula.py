@@ -6,10 +6,14 @@ import inspect
 import itertools
 import numbers
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from nonlin._definition.vectors import MAX_ENTRIES, length_of
 from nonlin._ir import primitives
@@ -68,6 +72,17 @@ def _is_of_booleans(condition: Expr, trace: Trace) -> bool:
     return any(term in trace.translated or term.attr == BOOLEAN for term in terms)
 
 
+def _signature(function: Any) -> inspect.Signature:
+    """A module's is that of its forward. A ufunc takes its operands, and any other compiled function x."""
+    if issubclass(type(function), getattr(sys.modules.get("torch.nn"), "Module", ())):
+        return inspect.signature(function.forward)
+    if not isinstance(function, np.ufunc):
+        with suppress(ValueError):
+            return inspect.signature(function)
+    names = "xyz"[: getattr(function, "nin", 1)]
+    return inspect.Signature([inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names])
+
+
 def _captures(op: Op) -> bool:
     """Whether it uses an argument or a draw of an enclosing formula."""
     return not set(op.inputs).issuperset(expr for expr in topological(op.outputs) if expr.op in ("var", "uniform"))
@@ -103,7 +118,7 @@ class Formula:
     variants: dict[tuple[Any, ...], Variant] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
-        self.signature = inspect.signature(self.function)
+        self.signature = _signature(self.function)
         parameters = list(self.signature.parameters.values())
         self.names = tuple(each.name for each in parameters)
         self.defaults = tuple(MISSING if each.default is each.empty else each.default for each in parameters)

@@ -292,8 +292,18 @@ def condition(value: Any) -> Expr:
         return TRUE if value else FALSE
     if isinstance(value, Expr) and value.is_condition:
         return value
-    if isinstance(value, Expr) and value.op == "var":
-        return node("ne", (value, ZERO), BOOLEAN)
+    if isinstance(value, Expr):
+        match value.op, value.args:
+            case "var", _:
+                return node("ne", (value, ZERO), BOOLEAN)
+            case "select", (test, a, b) if a is ONE and b is ZERO:
+                return test
+            case "select", (test, a, b) if a is ZERO and b is ONE:
+                return ~test
+            case "mul" | "add", (a, b):  # as PyTorch and NumPy mean them for booleans
+                return condition(a) & condition(b) if value.op == "mul" else condition(a) | condition(b)
+            case "surrogate", (a, b) if b is ZERO:
+                return condition(a)
     raise FormulaError("expected a condition such as x > 0; & and | bind tighter than >, so write (x > 0) & (x < 1)")
 
 

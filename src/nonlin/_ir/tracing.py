@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 from nonlin._ir.expr import TRACE, Expr, FormulaError, entry
@@ -57,10 +57,12 @@ class Trace:
         self.requirements: list[Requirement] = []
         self.translated: set[Expr] = set()  # what calls of PyTorch and NumPy have returned
         self.number: Callable[[Any], float | None] = lambda _: None
+        self.check: Callable[[], None] = lambda: None  # raises where nothing may be computed
         self._steps = 0
 
     def step(self) -> None:
         """Stop a formula that is far past the size limit without waiting for its end."""
+        self.check()
         self._steps += 1
         if self._steps > _MAX_STEPS:
             raise too_large()
@@ -84,12 +86,8 @@ class Trace:
 def tracing(trace: Trace) -> Iterator[None]:
     token = TRACE.set(trace)
     try:
-        if sys.modules.get("torch") is None:
+        with nullcontext() if sys.modules.get("torch") is None else operations("autograd").watching(trace):
             yield
-        else:
-            with operations("constants").Constants() as constants:
-                trace.number = constants.number
-                yield
     finally:
         TRACE.reset(token)
 

@@ -90,6 +90,7 @@ def translate(label: str, entry: Entry | None, /, *args: Any, **kwargs: Any) -> 
     trace = tracing.current(f"{label} of an expression")
     if entry is None:
         raise FormulaError(f"{label} cannot take a formula's argument: {advice(label)}")
+    trace.check()
     try:
         bound = _bound(entry, args, kwargs)
         result = entry(*bound.args, **bound.kwargs)

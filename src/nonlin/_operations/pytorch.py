@@ -219,6 +219,7 @@ METHODS = _BOTH | by_name({
     "half":                      lambda x: cast(x, "float16"),
     "bfloat16":                  lambda x: cast(x, "bfloat16"),
     "bool":                      truth,
+    "expand_as":                 lambda x, other: x,
     "new_zeros":                 lambda x, size, *, dtype=None, device=None: filled(x, 0, dtype, device, size),
     "new_ones":                  lambda x, size, *, dtype=None, device=None: filled(x, 1, dtype, device, size),
     "new_full":                  lambda x, size, fill_value, *, dtype=None, device=None:

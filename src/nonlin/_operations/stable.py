@@ -212,11 +212,17 @@ class _Rewriting:
             return factor.scale, catalog.sigmoid(factor.rate * self.new[factor.u])
         if factor in self._scaled:
             return self._scaled[factor]
-        if (k := number(factor)) is not None:
+        if (k := _movable(factor)) is not None:
             return k, ONE
-        if factor.op == "mul" and (k := number(factor.args[0])) is not None:
+        if factor.op == "mul" and (k := _movable(factor.args[0])) is not None:
             return k, self.new[factor.args[1]]
         return _UNIT, self.new[factor]
+
+
+def _movable(factor: Expr) -> Fraction | None:
+    """A number that may be applied last. A very large or small one may be what keeps a product in range."""
+    k = number(factor)
+    return k if k is not None and 1 / 256 <= abs(k) <= 256 else None
 
 
 def _is_unscaled(primitive: Expr) -> bool:
