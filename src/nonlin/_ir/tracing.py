@@ -86,7 +86,8 @@ class Trace:
 def tracing(trace: Trace) -> Iterator[None]:
     token = TRACE.set(trace)
     try:
-        with nullcontext() if sys.modules.get("torch") is None else operations("autograd").watching(trace):
+        has_torch = sys.modules.get("torch") and "torch.compiler" in sys.modules  # 2.1 or later, which has the hooks
+        with operations("autograd").watching(trace) if has_torch else nullcontext():
             yield
     finally:
         TRACE.reset(token)
