@@ -5,6 +5,7 @@ over 0.5 s in the first call of a fresh process.
 """
 
 import argparse
+import gc
 import multiprocessing
 import statistics
 import sys
@@ -31,9 +32,11 @@ def medians(calls: Sequence[Callable[[], object]], rounds: int) -> list[float]:
 
 
 def first_call(name: str, shape: Sequence[int]) -> float:
-    """An eager step goes first, since PyTorch loads much in its own first backward pass."""
+    """An eager step goes first, since PyTorch loads much in its own first backward pass, and leaves a full
+    garbage collection due."""
     args = CASES[name].arguments(shape)
     step(CASES[name].function, args, g := torch.ones_like(args[0]))
+    gc.collect()
     return seconds(partial(step, nonlin.activation(CASES[name].function), args, g))
 
 

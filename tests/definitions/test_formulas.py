@@ -90,6 +90,15 @@ def test_a_formula_that_calls_an_activation_has_its_bits(dtype):
     np.testing.assert_array_equal(activation(lambda x: -nonlin.mish(-x))(x), -nonlin.mish(-x), strict=True)
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_tanh_beside_its_slope_keeps_its_tails(dtype):
+    x = np.array([-6e4, -100, -20, -1e-3, 0.5, 20, 100, 6e4]).astype(dtype)
+    slope = activation(lambda x: x * (1 + m.tanh(x))).grad(np.ones_like(x), x)
+    exact = np.clip(x.astype(float), -300, 300)
+    true = 1 + np.tanh(exact) + exact / np.cosh(exact) ** 2
+    np.testing.assert_allclose(slope.astype(float), true, rtol=2.0 ** (-7 if dtype.itemsize == 2 else -21), atol=1e-7)
+
+
 def test_calls_are_inlined_into_one_kernel(monkeypatch):
     inner = activation(lambda x, k: nonlin.gelu(k * x, "tanh"))
     outer, compiled, code = activation(lambda x: nonlin.relu6(inner(x, 2) + inner(-x, x))), [], jit.Code

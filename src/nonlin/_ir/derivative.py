@@ -10,7 +10,7 @@ from functools import reduce
 from nonlin._ir import primitives as p
 from nonlin._ir import ramps
 from nonlin._ir.expr import FALSE, ONE, TRUE, ZERO, Expr, Real, apply, real, select
-from nonlin._ir.walk import INPUTS, inputs_of, length, topological
+from nonlin._ir.walk import INPUTS, evaluated_arguments, inputs_of, length, rebuild, topological, transform
 
 MAX_DERIVATIVE = 30_000  # operations; the first derivative of the largest formula has about 6,000
 MAX_ORDER = 1000
@@ -202,6 +202,22 @@ def derivative(root: Expr, wrt: Expr, order: int = 1) -> Expr:
                 "take a lower order, or split the formula into several activations"
             )
     return root
+
+
+def with_shared_exponentials(slopes: Sequence[Expr]) -> list[Expr]:
+    """A tanh that stands beside its own derivative comes from that one's exponential, and needs none of its own.
+
+    Not so for a narrow result, whose rough polynomials would keep 1 + tanh from reaching 0.
+    """
+
+    def visit(expr: Expr, args: list[Expr]) -> Expr:
+        own = rebuild(expr, args)
+        return apply("when_narrow", p.half_tanh(2 * args[0]), own) if expr in shared else own
+
+    order = topological(slopes, evaluated_arguments)
+    doubled = {expr.args[1] for expr in order if expr.op == "bell"}
+    shared = {expr for expr in order if expr.op == "tanh" and 2 * expr.args[0] in doubled}
+    return transform(slopes, visit) if shared else [*slopes]
 
 
 def declare(value: Expr, slopes: Sequence[tuple[Expr, Expr]]) -> Expr:

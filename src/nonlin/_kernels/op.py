@@ -8,7 +8,7 @@ from functools import cached_property, wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from nonlin._ir import primitives
-from nonlin._ir.derivative import derivative, flattened_by, product, total
+from nonlin._ir.derivative import derivative, flattened_by, product, total, with_shared_exponentials
 from nonlin._ir.expr import BOOLEAN, FALSE, Expr, label, node, select, variable
 from nonlin._ir.tracing import Requirement
 from nonlin._ir.walk import inputs_of, topological, transform
@@ -172,7 +172,8 @@ def vjp(op: Op, wrt: tuple[int, ...], given: tuple[int, ...] = (0,), inner: tupl
     def gradient_of(piece: Expr) -> Expr:
         return total(*(_cleared(weighted(derivative(y, piece), g, op), dead) for y, g, dead in flows))
 
-    outputs = tuple(_pack([*map(gradient_of, op.pieces(position))], op.axes[position]) for position in wrt)
+    packed = [_pack([*map(gradient_of, op.pieces(position))], op.axes[position]) for position in wrt]
+    outputs = tuple(with_shared_exponentials(packed))
     whole = [len(op.inputs) + k for k, index in enumerate(given) if op.like[index] is None]
     return op.with_inputs(
         gradients, outputs=outputs, like=wrt, unbroadcast=tuple(whole), parameters=(), requirements=(), integers=False

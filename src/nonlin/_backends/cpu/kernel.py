@@ -41,10 +41,10 @@ def operations(roots: Sequence[Expr], known: Container[Expr] = ()) -> list[Expr]
 
 
 def _vectors_per_tile(program: Program, target: Target) -> int:
-    """Enough independent chains to cover the latency of a polynomial; fewer for long programs, which spill."""
+    """Enough independent chains to cover the latency of a polynomial; fewer for long or wide programs, which spill."""
     registers_per_vector = max(target.lanes(program.compute.size) * 8 * program.compute.size // target.register_bits, 1)
     count = length(program.usual)
-    return max((4 if count <= 200 else 2 if count <= 400 else 1) // registers_per_vector, 1)
+    return max((4 if count <= 200 and len(program.usual) <= 4 else 2 if count <= 400 else 1) // registers_per_vector, 1)
 
 
 class _Kernel:
@@ -122,8 +122,10 @@ class _Kernel:
             f.leave_if(self.any_of([values[self.program.rare] for values in tile]), general)
         else:
             self.leave_if_rare(tile, general)
-        self.evaluate(self.program.usual, tile)
+        if length(self.program.usual) > PART:
+            self.evaluate(self.program.usual, tile)
         for root, (dtype, base), bypass in zip(self.program.usual, self.outputs, self.bypasses, strict=True):
+            self.evaluate([root], tile)  # and stored at once, which frees its registers
             results = [values[root] for values in tile]
             if zipped:
                 stored = zip(map(self.v.zip, results[::2], results[1::2]), positions[::2], strict=True)
