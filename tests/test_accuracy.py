@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import references
+from support import mpfr, references
 from support.cases import BFLOAT16, CASES, Case
 from support.ulp import evenly_in_ulp, every_finite, ulp_errors
 
@@ -72,7 +72,10 @@ def _exact_on_16_bits(reference, parameters, dtype, reach):
     """Entries that have one reference between them share its values."""
     x = every_finite(dtype)
     x = x[np.abs(x.astype(np.float64)) <= reach]
-    return x, Case(reference, dict(parameters)).exact(x, 2, np.float32).astype(np.float64)
+    case = Case(reference, dict(parameters))
+    exact = mpfr.exact(reference, x.astype(np.float64), 2, **case.rounded_parameters(np.float32))
+    np.testing.assert_allclose(exact[:, ::251], case.exact(x[::251], 2, np.float32).astype(np.float64), rtol=1e-15)
+    return x, exact
 
 
 @pytest.mark.parametrize("dtype", [np.dtype(np.float16), BFLOAT16], ids=str)
