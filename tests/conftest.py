@@ -1,8 +1,11 @@
+import gc
 from contextlib import ExitStack
 
 import pytest
 from support import optional
 from support.places import NumPyPlace, TorchPlace
+
+gc.set_threshold(50_000, 20, 20)  # with every framework loaded, frequent collections take a twentieth of the run
 
 
 def _gpu_place(name, request):
