@@ -18,10 +18,9 @@ from nonlin._frontends.base import Frontend, Function, Site, keeps_integers
 from nonlin._frontends.numpy_library import NUMPY, element_type, numpy_dtype
 from nonlin._frontends.plans import remember, remember_in
 from nonlin._frontends.shortcuts import Arrays, Lines, add_launch, add_results, answer, listed, subjects
-from nonlin._kernels import dtypes
 from nonlin._kernels.aliasing import Aliasing
 from nonlin._kernels.integers import EXACT, needs_an_array
-from nonlin._kernels.layout import NUMBER, Operand, axis_order, check_boolean, check_out, result_type, results_of
+from nonlin._kernels.layout import NUMBER, Operand, axis_order, check_boolean, check_out, results_of
 from nonlin._kernels.op import Op
 
 # An array's data pointer follows the object header in NumPy's stable ABI. `array.ctypes.data` takes ten times as long.
@@ -75,8 +74,9 @@ def _layouts(op: Op, args: Sequence[Any], out: Sequence[Any]) -> tuple[list[Oper
     return operands, [_operand(array, f"{op.name}: out") for array in out]
 
 
-def _is_wide(op: Op, args: Sequence[Any]) -> bool:
-    return result_type(op, element_type(args[0].dtype, op.name)) is dtypes.FLOAT64
+def _is_wide(x: Any) -> bool:
+    """Whether it is computed with in float64."""
+    return bool(x.itemsize == 8 or x.dtype.kind in "iub")
 
 
 def _is_swapped(value: Any) -> bool:
@@ -135,7 +135,7 @@ class NumPyFrontend(Frontend):
             found = remember(op, key, (plan, *map(_allocator, plan.results)))
         plan, *allocators = found
         if op.requirements:
-            requirements.check(op, args, _is_wide(op, args), NUMPY)
+            requirements.check(op, args, _is_wide(args[0]), NUMPY)
         results = out or [allocate() for allocate in allocators]
         values = _addresses((*args, *results))
         if out:
@@ -186,7 +186,7 @@ class NumPyFrontend(Frontend):
             reusable = _is_swapped(args[0]) and layouts == [_operand(native[0], op.name)]
             results = self.apply(op, native, native[:1] if reusable else ())
         else:
-            requirements.check(op, native, _is_wide(op, args), NUMPY)
+            requirements.check(op, native, _is_wide(args[0]), NUMPY)
             with np.errstate(all="ignore"):
                 values = portable.evaluate(op, native, NUMPY)
             results = [_allocator(layout)() for layout in layouts]

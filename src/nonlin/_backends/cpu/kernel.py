@@ -22,6 +22,7 @@ from nonlin._kernels.dtypes import BFLOAT16, FLOAT32, MASK, NUMBER, DType
 from nonlin._kernels.program import LONG, Program
 
 _BYPASS_ALIGNMENT = 16  # all that NumPy gives
+_FEW_RESULTS = 4  # a tile of more has too few registers
 
 Values = dict[Expr, Value]
 
@@ -44,7 +45,11 @@ def _vectors_per_tile(program: Program, target: Target) -> int:
     """Enough independent chains to cover the latency of a polynomial; fewer for long or wide programs, which spill."""
     registers_per_vector = max(target.lanes(program.compute.size) * 8 * program.compute.size // target.register_bits, 1)
     count = length(program.usual)
-    return max((4 if count <= 200 and len(program.usual) <= 4 else 2 if count <= 400 else 1) // registers_per_vector, 1)
+    return max(
+        (4 if count <= 200 and len(program.usual) <= _FEW_RESULTS else 2 if count <= 400 else 1)
+        // registers_per_vector,
+        1,
+    )
 
 
 class _Kernel:
@@ -122,10 +127,10 @@ class _Kernel:
             f.leave_if(self.any_of([values[self.program.rare] for values in tile]), general)
         else:
             self.leave_if_rare(tile, general)
-        if length(self.program.usual) > PART:
+        if len(self.outputs) <= _FEW_RESULTS or length(self.program.usual) > PART:
             self.evaluate(self.program.usual, tile)
         for root, (dtype, base), bypass in zip(self.program.usual, self.outputs, self.bypasses, strict=True):
-            self.evaluate([root], tile)  # and stored at once, which frees its registers
+            self.evaluate([root], tile)  # one of many is stored at once, which frees its registers
             results = [values[root] for values in tile]
             if zipped:
                 stored = zip(map(self.v.zip, results[::2], results[1::2]), positions[::2], strict=True)

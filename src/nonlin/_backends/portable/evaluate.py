@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from nonlin._backends.portable.expand import expand
@@ -162,9 +163,12 @@ def evaluate(op: Op, args: Sequence[Any], library: Library) -> list[Any]:
     return call.results(call.values(call.roots, call.inputs(sorted(op.used))))
 
 
+_recent_steps = lru_cache(maxsize=64)(_Steps)  # a requirement on an array is evaluated at every call
+
+
 def evaluate_expressions(
     roots: Sequence[Expr], inputs: Mapping[Expr, Any], library: Library, dtype: DType
 ) -> list[Any]:
     """The values of `roots` in `dtype`, float32 or float64, for inputs that are arrays or Python numbers."""
     cast = {leaf: library.cast(value, dtype) for leaf, value in inputs.items()}
-    return _Steps(roots, dtype, dtype, library.lacks).run(cast, library)
+    return _recent_steps(tuple(roots), dtype, dtype, library.lacks).run(cast, library)
