@@ -190,7 +190,7 @@ def rounded_without_grad(x):
 @pytest.mark.parametrize(
     ("formula", "message"),
     [
-        (lambda x: 2 * Reversed.apply(x), "the backward of Reversed"),
+        (lambda x: 2 * Reversed.apply(x), "no_grad or a custom Function"),
         (rounded_without_grad, "no_grad"),
         (lambda x: x * torch.no_grad()(lambda y: y + 1)(x), "no_grad"),
         (lambda x: x * torch.inference_mode()(torch.clone)(x), "no_grad"),
@@ -208,7 +208,8 @@ def test_what_changes_a_gradient_unseen_is_refused(formula, message, mode):
 @pytest.mark.parametrize("function", [torch.nn.GELU("tanh"), torch.nn.functional.softplus, torch.tanh, np.tanh])
 def test_a_module_or_a_compiled_function_is_a_formula(function):
     x = torch.linspace(-3, 3, 7)
-    torch.testing.assert_close(nonlin.activation(function)(x), function(x))
+    true = (torch.tanh if function is np.tanh else function)(x)
+    torch.testing.assert_close(nonlin.activation(function)(x), true)
 
 
 @pytest.mark.parametrize(

@@ -118,7 +118,7 @@ def _tests_of(rounded: set[Expr], exprs: Sequence[Expr]) -> list[Expr]:
             continue
         if not expr.is_condition:
             shaken.add(expr)
-        elif not {*rounded, ZERO}.issuperset(expr.args):
+        elif {*expr.args} - rounded != {ZERO}:
             tests.append(expr)
     return tests
 

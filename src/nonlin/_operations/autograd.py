@@ -15,21 +15,21 @@ from nonlin._ir.expr import Expr, FormulaError
 from nonlin._ir.tracing import Trace
 from nonlin._operations.constants import Constants
 
-_SURROGATE = "write m.surrogate(value, like) or value.detach() + (like - like.detach())"
-_APPLY = torch.autograd.Function.apply.__code__
-
 
 def _check_grad_mode() -> None:
     if not torch.is_grad_enabled():
         raise FormulaError(
-            f"a formula cannot follow no_grad or a custom Function's backward: use .detach(), or {_SURROGATE}"
+            "a formula cannot follow no_grad or a custom Function's backward: use .detach(), "
+            "m.surrogate(value, like) or value.detach() + (like - like.detach())"
         )
 
 
 def _check_call(frame: FrameType, event: str, _: Any) -> None:
-    """A Function whose forward only returns its argument computes nothing with grad mode off."""
-    if frame.f_code is _APPLY and event == "call" and any(isinstance(each, Expr) for each in frame.f_locals["args"]):
-        raise FormulaError(f"a formula cannot follow the backward of {frame.f_locals['cls'].__name__}: {_SURROGATE}")
+    """A Function's forward runs with grad mode off, but one that only returns its argument computes nothing there."""
+    if event == "call" and not torch.is_grad_enabled():
+        given = [each for value in frame.f_locals.values() for each in (value if type(value) is tuple else [value])]
+        if any(type(each) is Expr for each in given):
+            _check_grad_mode()
 
 
 @contextmanager
