@@ -72,6 +72,7 @@ CUTS = {
     "mask of a sum": (lambda x, r: F.relu(x + r), "xx", (0, 1, 0)),
     "mask beside a bias": (lambda x, b: F.relu6(x + b), "xb", (0, 1, 0)),
     "two masks": (lambda x, r: F.leaky_relu(x, 0.25) + r.clamp(-1, 1), "xx", (0, 2, 0)),
+    "three tests": (lambda x, r: x + torch.where(r > 1, 0.5 * r, torch.where(r < -1, 0.5 * r, r)), "xx", (0, 1, 0)),
     "mask and factor": (lambda gate, up: F.relu(gate) * up, "xc", (1, 1, 0)),
     "frozen factor": (lambda gate, up: F.silu(gate) * up, "cx", (1, 0, 0)),
     "frozen product": (lambda x, a, b, c: x * torch.tanh(a * b + c), "xccc", (1, 0, 0)),

@@ -129,7 +129,7 @@ class _Slopes:
     def __init__(self, op: Op, wrt: tuple[int, ...]) -> None:
         self.pieces = [piece for position in dict.fromkeys(wrt) for piece in op.pieces(position)]
         self.outputs = _bare(op.outputs, [op.inputs[position] for position in wrt])
-        self._parameters = {op.inputs[position] for position in op.parameters}
+        self._fixed = {op.inputs[position] for position in op.parameters if position not in wrt}
         self._known: dict[Expr, list[Expr]] = {}
 
     def of(self, value: Expr) -> list[Expr]:
@@ -141,7 +141,7 @@ class _Slopes:
         """A slope that is one of two things needs one mask, however many tests choose between them."""
 
         def arms(expr: Expr) -> Sequence[Expr]:
-            return expr.args[1:] if expr.op == "select" and not self._parameters.issuperset(inputs_of([expr])) else ()
+            return expr.args[1:] if expr.op == "select" and not self._fixed.issuperset(inputs_of([expr])) else ()
 
         def in_first(expr: Expr, below: list[Expr]) -> Expr:
             return select(expr.args[0], *below) if below else TRUE if expr is ends[0] else FALSE

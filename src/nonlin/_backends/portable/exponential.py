@@ -10,7 +10,7 @@ from nonlin._ir.expr import ONE, Expr, apply, real, select
 from nonlin._ir.primitives import LN2
 from nonlin._numerics import coefficients
 from nonlin._numerics.exponential import far_limit, near_limit
-from nonlin._numerics.machine import at_least, at_most, scaled
+from nonlin._numerics.machine import at_least, at_most
 from nonlin._numerics.precision import Precision
 
 
@@ -36,7 +36,9 @@ class Exponential(NamedTuple):
 
     def times(self, a: Expr, head: Expr | None = None) -> Expr:
         """a·eᵘ, in which a vanished exponential wins over an infinite factor. `head` replaces the exponential's."""
-        lifted = a if self.rest is ONE else scaled(a, self.rest)
+        lifted = a * self.rest
+        if a.op != "const" and self.rest is not ONE:  # no negated comparison, which TensorFlow would invert despite NaN
+            lifted = select((self.rest != 0) | (abs(a) < math.inf), lifted, 0)
         return lifted * (self.head if head is None else head)
 
 
