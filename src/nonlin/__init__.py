@@ -46,6 +46,7 @@ from nonlin._backends.cpu.threads import get_num_threads, set_num_threads
 from nonlin._catalog import catalog
 from nonlin._definition import Activation, activation
 from nonlin._definition.activation import _unpickle as _unpickle
+from nonlin._functions import batch_norm, dropout, group_norm, layer_norm, log_softmax, logsumexp, rms_norm, softmax
 
 if _TYPE_CHECKING:
     from nonlin._checking.check import check
@@ -56,21 +57,27 @@ __version__ = "0.1.0"
 __all__ = [
     "Activation",
     "activation",
+    "batch_norm",
     "catalog",
     "celu",
     "check",
+    "dropout",
     "elu",
     "geglu",
     "gelu",
     "get_num_threads",
     "glu",
     "gradient_error",
+    "group_norm",
     "hardshrink",
     "hardsigmoid",
     "hardswish",
     "hardtanh",
+    "layer_norm",
     "leaky_relu",
+    "log_softmax",
     "logsigmoid",
+    "logsumexp",
     "math",
     "mish",
     "prelu",
@@ -78,6 +85,7 @@ __all__ = [
     "reglu",
     "relu",
     "relu6",
+    "rms_norm",
     "rrelu",
     "scaled_softplus",
     "selu",
@@ -86,6 +94,7 @@ __all__ = [
     "silu",
     "snake",
     "soft_relu",
+    "softmax",
     "softplus",
     "softshrink",
     "softsign",

@@ -16,6 +16,7 @@ from typing import Any
 
 from nonlin._ir import elementary as _elementary
 from nonlin._ir import primitives as _p
+from nonlin._ir import reductions as _reductions
 from nonlin._ir import tracing as _tracing
 from nonlin._ir.deferred import lifted as _lifted
 from nonlin._ir.derivative import declare as _declare
@@ -25,6 +26,7 @@ from nonlin._ir.expr import condition as _condition
 from nonlin._ir.expr import node as _node
 from nonlin._ir.expr import real as _real
 from nonlin._ir.mistakes import FormulaError as _FormulaError
+from nonlin._ir.reductions import Dims as _Dims
 from nonlin._ir.walk import inputs_of as _inputs_of
 
 __all__ = [
@@ -33,6 +35,7 @@ __all__ = [
     "abs",
     "acos",
     "acosh",
+    "amax",
     "asin",
     "asinh",
     "atan",
@@ -66,6 +69,7 @@ __all__ = [
     "log10",
     "logaddexp",
     "maximum",
+    "mean",
     "minimum",
     "normal_cdf",
     "pi",
@@ -84,6 +88,7 @@ __all__ = [
     "sqrt_square_plus",
     "stop_gradient",
     "stored",
+    "sum",
     "surrogate",
     "tan",
     "tanh",
@@ -445,6 +450,30 @@ def atan2(y: Real, x: Real) -> Expr:
     return _elementary.atan2(_real(y), _real(x))
 
 
+# Reductions
+
+
+@_lifted
+def sum(x: Real, dim: _Dims, *, groups: int | None = None) -> Expr:
+    """The sum along an axis or a tuple of them, which are kept with size 1. ``(2, ...)`` is axis 2 and all after it.
+
+    With `groups`, the first of those axes is cut into that many equal runs, and each element gets the sum of its own.
+    """
+    return _reductions.reduced("sum", x, dim, groups)
+
+
+@_lifted
+def mean(x: Real, dim: _Dims, *, groups: int | None = None) -> Expr:
+    """`sum` over the number of its terms. NaN if there are none."""
+    return sum(x, dim, groups=groups) / _reductions.reduced("count", x, dim, groups)
+
+
+@_lifted
+def amax(x: Real, dim: _Dims, *, groups: int | None = None) -> Expr:
+    """The largest of what `sum` would add: NaN if any is, and −inf if there are none. Ties share the gradient."""
+    return _reductions.reduced("amax", x, dim, groups)
+
+
 # Declarations
 
 
@@ -493,9 +522,11 @@ def require(condition: Expr | bool, message: str) -> None:
 
 def halves(x: Expr, dim: int = -1) -> tuple[Expr, Expr]:
     """The first and second half of the argument `x` along an axis. Their gradients are packed into one array."""
+    if isinstance(dim, tuple | list):
+        raise _FormulaError(f"dim must be an integer, got {dim!r}")
     return _p.halves(_real(x), dim)
 
 
 def uniform(low: Real, high: Real) -> Expr:
-    """A fresh draw from [low, high] for each element of the first argument, made by the array library's generator."""
+    """A fresh draw from [low, high] for each element of the first argument, seeded by the array library's generator."""
     return _p.uniform(low, high)

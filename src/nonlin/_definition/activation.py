@@ -11,16 +11,15 @@ from typing import Any
 
 from nonlin._definition import handles, pickling
 from nonlin._definition.arguments import variant_of
-from nonlin._definition.calls import Call, Resolver, spread
+from nonlin._definition.calls import Resolver, spread
 from nonlin._definition.derivatives import ORDER, G, Wrt, outs, request
+from nonlin._definition.effects import Effects
 from nonlin._definition.formula import Formula
 from nonlin._definition.inlining import inlined
 from nonlin._definition.routes import Choice, by_new_route, site_of, written_at
 from nonlin._frontends import registry
 from nonlin._frontends.keras_config import SavedByName
-from nonlin._ir.expr import FALSE, Expr
-from nonlin._ir.walk import inputs_of, substitute
-from nonlin._kernels.op import Op, derived
+from nonlin._kernels.op import Op
 from nonlin._kernels.saving import PRESETS, required_preset
 
 
@@ -89,8 +88,8 @@ class Activation(SavedByName):
             variant = variant_of(formula, pattern, values, False)
             results: Sequence[Any] = inlined(formula, variant, spread(formula, pattern, variant, values))
             return tuple(results) if variant.several else results[0]
-        call = self._resolver.resolve(values, precision)
-        frontend, op, several = call.frontend, call.variant.op, call.variant.several
+        call = self._resolver.resolve(values, precision, updating=True)
+        frontend, op, several = call.frontend, call.op, call.variant.several
         inplace = formula.inplace is not None and bool(values[formula.inplace])
         if save is not None:
             self._check_save(op, save)
@@ -103,14 +102,10 @@ class Activation(SavedByName):
             if out is None:
                 site = site._replace(out=site.inputs[:1] if inplace else (), is_activation=True, save=save)
             vectors = [written_at(call, args, written)[k] for k, _ in sorted(call.variant.vectors)]
-            return by_new_route(self._routes, key, given, frontend, site, vectors)
-        if call.variant.draws:
-            call.args.extend(self._draw(call))
-        if out is None:
-            results = frontend.activate(op, call.args, save, inplace)
-            results = [each[()] for each in results] if pattern.scalar else results
-        else:
-            results = frontend.apply(op, call.args, outs(op, out, len(op.outputs)) if several else (out,))
+            return by_new_route(self._routes, key, given, call, site, vectors)
+        targets = () if out is None else outs(op, out, len(call.variant.op.outputs)) if several else (out,)
+        results = Effects(frontend, call.variant, op, call.is_seeded).run(call.args, targets, save, inplace)
+        results = [each[()] for each in results] if pattern.scalar and out is None else results
         return tuple(results) if several else results[0]
 
     def _compiled(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any], **options: Any) -> Any:
@@ -166,22 +161,7 @@ class Activation(SavedByName):
         if not asked.is_repeatable:
             return asked.answer()
         site = site_of(asked.call, asked.op, asked.inputs, args, written)._replace(several=asked.is_several)
-        return by_new_route(self._routes, key, given, asked.call.frontend, site)
-
-    def _draw(self, call: Call) -> list[Any]:
-        from nonlin._frontends import requirements  # it imports a backend, which `import nonlin` does without
-
-        op = call.variant.op
-        known: dict[Expr, Any] = dict(zip(op.inputs, call.args, strict=False))
-        requirements.check(op, call.args, wide=True, library=None)
-        draws = []
-        for position, bounds in enumerate(call.variant.draws, len(call.args)):
-            if not all(bound.op == "const" or bound in known for bound in bounds):
-                raise TypeError(f"{op.name}: the bounds of m.uniform must be numbers or arguments, got expressions")
-            low, high = (known[bound] if bound in known else float(bound.attr) for bound in bounds)
-            draw = call.frontend.negative_slopes if _serves_below_zero(op, position) else call.frontend.uniform
-            draws.append(draw(op, call.args[0], low, high))
-        return draws
+        return by_new_route(self._routes, key, given, asked.call, site)
 
     def _check_save(self, op: Op, save: str) -> None:
         if save not in (*PRESETS,):
@@ -195,12 +175,6 @@ def _unpickle(version: int, kind: str, /, *data: Any) -> Any:
 
 
 _unpickle.__module__ = "nonlin"
-
-
-@derived
-def _serves_below_zero(op: Op, position: int) -> bool:
-    """Whether only elements whose first argument is at most 0 read this input, as with rrelu's slopes."""
-    return op.inputs[position] not in set(inputs_of(substitute(op.outputs, {op.inputs[0] <= 0: FALSE})))
 
 
 def _is_compiling() -> Any:

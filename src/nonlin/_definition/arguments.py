@@ -13,7 +13,7 @@ from nonlin._definition.formula import MISSING, RUNTIME, Formula, Variant
 from nonlin._definition.vectors import as_number
 from nonlin._frontends import registry
 from nonlin._frontends.base import Frontend
-from nonlin._ir.expr import Expr
+from nonlin._ir.expr import Expr, FormulaError
 
 
 class Pattern(NamedTuple):
@@ -75,19 +75,33 @@ def pattern_of(formula: Formula, kinds: Sequence[type], names: Sequence[str]) ->
     return Pattern(frontend, runtime, chosen, others, foreign, channelwise, model, scalar, {})
 
 
+def _static(formula: Formula, name: str, value: Any) -> Any:
+    """As the formula gets it. Integers and sequences of them are Python's own, so that they cannot change."""
+    if isinstance(value, Expr):
+        raise FormulaError(
+            f"{formula.name}: {name} cannot be a run-time value; write it out, or name the outer argument in static="
+        )
+    if isinstance(value, tuple | list):
+        return tuple(each if each is ... else _static(formula, name, each) for each in value)
+    if hasattr(type(value), "__index__") and not isinstance(value, bool):
+        return operator.index(value)
+    if name == "dim":
+        raise TypeError(f"{formula.name}: dim must be an integer or a tuple of them, got {value!r}")
+    return value
+
+
 def variant_of(formula: Formula, pattern: Pattern, values: Sequence[Any], high: bool) -> Variant:
     selectors: list[Any] = [RUNTIME] * len(formula.names)
     if formula.inplace is not None:
         selectors[formula.inplace] = False
     for k in pattern.selectors:
         name, value, default = formula.names[k], values[k], formula.defaults[k]
-        if name == "dim":
-            if isinstance(value, bool) or not hasattr(value, "__index__"):
-                raise TypeError(f"{formula.name}: dim must be an integer, got {value!r}")
-            value = operator.index(value)
-        elif isinstance(value, str) and type(default) in (int, float):
+        if name == "dim" or name in formula.static:
+            selectors[k] = _static(formula, name, value)
+            continue
+        if isinstance(value, str) and type(default) in (int, float):
             raise TypeError(f"{formula.name}: {name} must be a number or an array, got {value!r}")
-        selectors[k] = bool(value) if name != "dim" and isinstance(value, np.bool_ | np.integer | int) else value
+        selectors[k] = bool(value) if isinstance(value, np.bool_ | np.integer | int) else value
     try:
         if pattern.frontend is None:
             return formula.nested(tuple(selectors), values)
@@ -100,7 +114,7 @@ def variant_of(formula: Formula, pattern: Pattern, values: Sequence[Any], high: 
 
 
 def adopted(formula: Formula, pattern: Pattern, values: Sequence[Any], names: Sequence[str]) -> list[Any]:
-    """The values, with every run-time one a Python number or an array of the front end, shaped to broadcast."""
+    """The values, with every run-time one a Python number or an array of the front end."""
     frontend, values = pattern.frontend, list(values)
     assert frontend is not None
     for k in pattern.numbers:
@@ -108,6 +122,4 @@ def adopted(formula: Formula, pattern: Pattern, values: Sequence[Any], names: Se
     like = None if pattern.model is None else values[pattern.model]
     for k in pattern.foreign:
         values[k] = frontend.adopt(values[k], like, f"{formula.name}: {names[k]}")
-    for k in pattern.channelwise:
-        values[k] = frontend.along_channels(values[k], values[0], f"{formula.name}: {names[k]}")
     return values

@@ -6,21 +6,26 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nonlin._definition.arguments import Pattern, adopted, pattern_of, variant_of
+from nonlin._definition.effects import is_seeded, with_updates
 from nonlin._definition.formula import Formula, Variant
-from nonlin._definition.inlining import channel_uses, shaped_for_channels
+from nonlin._definition.inlining import channel_uses, marked_for_channels, shaped_for_channels
 from nonlin._definition.vectors import as_number, entries_of
 from nonlin._frontends import registry
 from nonlin._frontends.base import Frontend
+from nonlin._kernels.framing import Seeding, framed, is_shape_aware
+from nonlin._kernels.op import Op
 
 
 class Call(NamedTuple):
     formula: Formula
     frontend: Frontend
     variant: Variant
+    op: Op  # the variant's, with a frame if it needs one
     args: list[Any]  # the op's inputs, then any gradients
     pattern: Pattern
     values: Sequence[Any]  # as the caller gave them
     is_unwrapped: bool  # but for those that stood for arrays
+    is_seeded: bool
 
     @property
     def sources(self) -> list[int]:
@@ -34,7 +39,8 @@ class Call(NamedTuple):
         has_array_default = any(self.values[k] is each and hasattr(each, "shape") for k, each in enumerate(defaults))
         has_lists = not all(hasattr(self.values[k], "shape") for k, _ in self.variant.vectors)
         is_converted = pattern.numbers or pattern.foreign or has_lists or self.frontend is not pattern.frontend
-        needs_work = is_converted or self.variant.draws or channel_uses(self.variant.op)[0]
+        is_reshaped = self.op.frame is None and channel_uses(self.variant.op)[0]
+        needs_work = is_converted or is_reshaped or (self.variant.draws and not self.is_seeded)
         options = [k for k in range(len(defaults)) if k not in pattern.runtime]
         is_as_given = not (needs_work or has_array_default or self.is_unwrapped)
         return is_as_given and all(_is_fixed(self.values[k]) for k in options)
@@ -53,7 +59,23 @@ def spread(formula: Formula, pattern: Pattern, variant: Variant, values: Sequenc
 
 def _is_fixed(option: Any) -> bool:
     """Whether it will always select the same kernel, which an array that is given as `dim` may not."""
-    return isinstance(option, str | int | np.generic | None)
+    if isinstance(option, tuple | list):
+        return all(map(_is_fixed, option))
+    return isinstance(option, str | int | np.generic | type | np.dtype | None) or type(option).__name__ == "dtype"
+
+
+def _is_number(arg: Any) -> bool:
+    return isinstance(arg, int | float)
+
+
+def _framed(op: Op, variant: Variant, frontend: Frontend, args: Sequence[Any], seeded: bool) -> Op:
+    if not frontend.has_frames:
+        raise TypeError(
+            f"{op.name}: {frontend.name} cannot go into a formula with reductions or dropout; pass plain arrays"
+        )
+    shapes = [() if _is_number(arg) else frontend.shape(arg) for arg in args[: len(op.inputs) - len(variant.draws)]]
+    seeding = Seeding(variant.draws, lambda position: frontend.axis_order(args[position])) if seeded else None
+    return framed(op, shapes, frontend.is_one, seeding)
 
 
 class Resolver:
@@ -73,14 +95,14 @@ class Resolver:
             pattern = self._patterns[kinds] = pattern_of(self.formula, kinds, self._names(values))
         return pattern
 
-    def resolve(self, given: Sequence[Any], precision: str | None) -> Call:
+    def resolve(self, given: Sequence[Any], precision: str | None, *, updating: bool = False) -> Call:
         values = registry.unwrapped(given)
         formula, pattern = self.formula, self.pattern(values)
         if pattern.frontend is None:
             raise TypeError(f"{formula.name}: a formula can call an activation, but not its gradient or derivative")
         if precision is not None and precision not in ("default", "high"):
             raise ValueError(f"{formula.name}: precision must be 'default' or 'high', got {precision!r}")
-        key = (precision, *[values[k] for k in pattern.selectors])
+        key = (precision, *[tuple(values[k]) if type(values[k]) is list else values[k] for k in pattern.selectors])
         is_fixed = all(map(_is_fixed, key))
         variant = pattern.variants.get(key) if is_fixed else None
         if variant is None:
@@ -91,22 +113,25 @@ class Resolver:
         if variant.vectors:
             frontend, args = self._with_entries(pattern, variant, values)
         else:
-            if pattern.numbers or pattern.foreign or pattern.channelwise:
+            if pattern.numbers or pattern.foreign:
                 ready = adopted(formula, pattern, values, self._names(values))
             args = [ready[k] for k in pattern.runtime]
-        if channel_uses(variant.op)[0]:
-            args = shaped_for_channels(variant.op, frontend, args)
-            sources = sources_of(pattern, variant)
-            read = {sources[k]: args[k] for k in variant.op.used if k < len(args)}  # an unread entry takes their shape
-            args = [arg if k in variant.op.used else read.get(sources[k], arg) for k, arg in enumerate(args)]
-        return Call(formula, frontend, variant, args, pattern, values, values is not given)
+        op, sources = with_updates(variant.op, variant.updates if updating else ()), sources_of(pattern, variant)
+        channelwise = tuple(k for k, at in enumerate(sources) if at in pattern.channelwise and not _is_number(args[k]))
+        seeded = bool(variant.draws) and is_seeded(variant, frontend, args)
+        if seeded or is_shape_aware(op):
+            op = _framed(marked_for_channels(op, channelwise), variant, frontend, args, seeded)
+        else:
+            for k in channelwise:
+                args[k] = frontend.along_channels(args[k], args[0], f"{op.name}: {op.names[k]}")
+            if channel_uses(op)[0]:
+                args = shaped_for_channels(op, frontend, args)
+                read = {sources[k]: args[k] for k in op.used if k < len(args)}  # an unread entry takes their shape
+                args = [arg if k in op.used else read.get(sources[k], arg) for k, arg in enumerate(args)]
+        return Call(formula, frontend, variant, op, args, pattern, values, values is not given, seeded)
 
     def _with_entries(self, pattern: Pattern, variant: Variant, values: Sequence[Any]) -> tuple[Frontend, list[Any]]:
         """The types of a list's entries have a say in the choice of the front end."""
         op = variant.op
         values = [as_number(each) if k in pattern.numbers else each for k, each in enumerate(values)]
-        frontend, args = registry.resolve(op, spread(self.formula, pattern, variant, values))
-        for k, source in enumerate(sources_of(pattern, variant)):
-            if source in pattern.channelwise and not isinstance(args[k], int | float):
-                args[k] = frontend.along_channels(args[k], args[0], f"{op.name}: {op.names[k]}")
-        return frontend, args
+        return registry.resolve(op, spread(self.formula, pattern, variant, values))

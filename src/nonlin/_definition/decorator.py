@@ -21,6 +21,7 @@ def activation(
     channelwise: Sequence[str] = (),
     integers: bool = False,
     name: str | None = None,
+    static: Sequence[str] = (),
 ) -> Callable[[Callable[P, Any]], Defined[P]]: ...
 def activation(
     function: Callable[..., Any] | None = None,
@@ -32,6 +33,7 @@ def activation(
     channelwise: Sequence[str] = (),
     integers: bool = False,
     name: str | None = None,
+    static: Sequence[str] = (),
 ) -> Any:
     """Make an activation of a formula written with `nonlin.math`. Nothing is traced or compiled until it is called.
 
@@ -41,10 +43,11 @@ def activation(
     channelwise  parameters that, when 1-D, run along axis 1 as prelu's weight does
     integers     integer arrays stay integer, for a formula that only compares and selects
     name         what errors and reports call it, if not the function's name
+    static       parameters that reach the formula as they are, as `dim` does; each value is traced anew
     """
     if save not in (None, "input", "output", "mask"):
         raise ValueError(f"activation: save must be 'input', 'output' or 'mask', got {save!r}")
-    names = (channelwise,) if isinstance(channelwise, str) else tuple(channelwise)
+    names, fixed = ((each,) if isinstance(each, str) else tuple(each) for each in (channelwise, static))
 
     def decorate(function: Callable[..., Any]) -> Activation:
         if isinstance(function, Activation):
@@ -53,6 +56,6 @@ def activation(
             raise TypeError(f"activation: takes a function, and its options as keywords, got {function!r}")
         named = getattr(function, "func", function)  # a partial has no name of its own
         label = name or str(getattr(named, "__name__", type(named).__name__))
-        return Activation(Formula(function, label, inputs, save, integers, names, dict(examples or {})))
+        return Activation(Formula(function, label, inputs, save, integers, names, dict(examples or {}), fixed))
 
     return decorate if function is None else decorate(function)

@@ -90,8 +90,8 @@ def request(resolver: Resolver, method: str, args: tuple[Any, ...], written: Map
     given = _gradients(resolver, registry.unwrapped(values), *g) if g else {}
     call = resolver.resolve((*values, *given.values()), precision)
     if call.variant.draws:
-        raise ValueError(f"{call.formula.name}: this call draws random slopes, so only autograd can differentiate it")
-    source, wanted, inputs = call.variant.op, _wanted(call, wrt), [*range(len(call.args))]
+        raise ValueError(f"{call.formula.name}: this call draws random numbers, so only autograd can differentiate it")
+    source, wanted, inputs = call.op, _wanted(call, wrt), [*range(len(call.args))]
     positions = tuple(position for k in wanted for position, each in enumerate(call.sources) if each == k)
     if method == "derivative":
         op = partials(source, positions, int(order))

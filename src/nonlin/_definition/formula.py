@@ -51,6 +51,9 @@ class Variant(NamedTuple):
     draws: tuple[tuple[Expr, Expr], ...]  # (low, high) of each random input; these are the op's last inputs
     several: bool = False  # it returns a tuple
     vectors: tuple[tuple[int, int], ...] = ()  # (position, length) of each argument whose entries are the op's inputs
+    updates: tuple[
+        tuple[int, Expr], ...
+    ] = ()  # (position, new value) of each of the op's inputs that a call overwrites
 
 
 def _outputs(returned: Any, trace: Trace) -> list[Expr]:
@@ -115,6 +118,7 @@ class Formula:
     integers: bool = False
     channelwise: tuple[str, ...] = ()
     examples: Mapping[str, Any] = field(default_factory=dict)
+    static: tuple[str, ...] = ()
     variants: dict[tuple[Any, ...], Variant] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -133,7 +137,7 @@ class Formula:
                 )
         if not 1 <= self.data_count <= self.positional:
             raise TypeError(f"{self.name}: a formula starts with {max(self.data_count, 1)} positional data input(s)")
-        for name in (*self.channelwise, *self.examples):
+        for name in (*self.channelwise, *self.examples, *self.static):
             if name not in self.names[self.data_count :]:
                 raise TypeError(f"{self.name}: {name!r} is not one of its parameters {self.names[self.data_count :]}")
 
@@ -161,7 +165,11 @@ class Formula:
         """Whether an argument of this type selects a kernel, as opposed to being a run-time value."""
         if position == 0:
             return False
-        return self.names[position] in ("dim", "inplace") or kind in (bool, type(None)) or issubclass(kind, str)
+        return (
+            self.names[position] in ("dim", "inplace", *self.static)
+            or kind in (bool, type(None))
+            or issubclass(kind, str)
+        )
 
     def usual_selectors(self, given: Mapping[str, Any] | None = None) -> tuple[Any, ...]:
         """Those of a call with every data input, and with the defaults and examples for what is not `given`."""
@@ -240,6 +248,7 @@ class Formula:
         first_draw = primitives.uniform(0, 1).attr  # any before it are captured
         trace = Trace(lambda leaf: self._length(own[leaf], values) if leaf in own else None)
         outputs, several = self._run(symbols, trace)
+        count, outputs = len(outputs), [*outputs, *self._updates(trace, outputs)]
         for leaf in trace.vectors.keys() & variables(outputs):
             raise FormulaError(f"{self.name}: {label(leaf)} is indexed, so it cannot be used as a whole too")
         inputs = [each for leaf in own for each in trace.vectors.get(leaf, [leaf])]
@@ -248,6 +257,13 @@ class Formula:
         draws = [expr for expr in topological(outputs) if expr.op == "uniform" and expr.attr > first_draw]
         random = {expr: variable(f"slopes{suffix}[{k}]") for k, expr in enumerate(draws)}
         outputs = substitute(outputs, random)
+        positions = {leaf: position for position, leaf in enumerate(inputs)}
+        if not positions.keys() >= trace.updates.keys():
+            raise FormulaError(f"{self.name}: updates an argument of another formula; pass that in as an argument")
+        outputs, updates = (
+            outputs[:count],
+            tuple(zip(map(positions.__getitem__, trace.updates), outputs[count:], strict=True)),
+        )
         inputs += random.values()
         op = Op(
             self.name,
@@ -261,7 +277,18 @@ class Formula:
             save=self.save,
         )
         vectors = tuple((own[leaf], len(entries)) for leaf, entries in trace.vectors.items())
-        return Variant(op, data, tuple((expr.args[0], expr.args[1]) for expr in random), several, vectors)
+        return Variant(op, data, tuple((expr.args[0], expr.args[1]) for expr in random), several, vectors, updates)
+
+    def _updates(self, trace: Trace, outputs: Sequence[Expr]) -> list[Expr]:
+        """The new values. A formula has no order in time, so nothing else may read what is updated."""
+        for target in trace.updates:
+            if target in set(
+                variables([*outputs, *(new for each, new in trace.updates.items() if each is not target)])
+            ):
+                raise FormulaError(
+                    f"{self.name}: {label(target)} is updated, so the formula cannot use it elsewhere too"
+                )
+        return trace.finish([*trace.updates.values()])
 
     def _packed_axes(self, inputs: Sequence[Expr], outputs: Sequence[Expr]) -> tuple[int | None, ...]:
         leaves = inputs_of(outputs)
@@ -271,10 +298,12 @@ class Formula:
         return (next((axis for _, axis in axes), None), *[None] * (len(inputs) - 1))
 
     def _checkable(self, requirements: Sequence[Requirement], parameters: Sequence[Expr]) -> list[Requirement]:
-        """Those about parameters alone. Data that is passed to another formula as a parameter is not checked."""
+        """Those about parameters alone. Data or a sum that another formula gets as a parameter is not checked."""
         checkable = []
         for each in dict.fromkeys(requirements):
             subjects = inputs_of([each.condition])
+            if any(expr.op in ("sum", "amax", "count") for expr in topological([each.condition])):
+                continue
             if each.condition.op == "truth" and each.condition is not TRUE:
                 raise ValueError(f"{self.name}: {each.message}")
             if subjects and set(parameters).issuperset(subjects):

@@ -1,6 +1,7 @@
 """An activation that is called inside another formula, where it has to mean what it does outside."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -27,12 +28,21 @@ def inlined(formula: Formula, variant: Variant, args: Sequence[Any]) -> list[Exp
     for draw, bounds in zip(op.inputs[len(given) :], variant.draws, strict=True):
         given[draw] = primitives.uniform(*substitute(bounds, given))
     results, requirements = applied(op, given)
+    for position, value in variant.updates:
+        tracing.update(given[op.inputs[position]], *substitute([value], given))
     for requirement in requirements:
         tracing.require(*requirement)
     for index in set(range(len(results))).difference(op.reals):
         results[index] = results[index].args[0] != 0
         tracing.current(formula.name).translated.add(results[index])
     return results
+
+
+@derived
+def marked_for_channels(op: Op, positions: Positions) -> Op:
+    """The op's own channelwise inputs as an inlined call has them, which is how a frame learns of them."""
+    marks = {op.inputs[k]: primitives.along_channels(op.inputs[k], op.inputs[0]) for k in positions}
+    return replace(op, outputs=tuple(substitute(op.outputs, marks))) if marks else op
 
 
 def _is_marked(expr: Expr) -> bool:

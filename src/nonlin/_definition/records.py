@@ -15,12 +15,13 @@ from typing import Any, TypeAlias
 from nonlin._definition.formula import RUNTIME, Formula, Variant
 from nonlin._ir.derivative import DIFFERENTIABLE
 from nonlin._ir.expr import CONDITIONS, Expr, node
+from nonlin._ir.reductions import SHAPE_AWARE
 from nonlin._ir.tracing import Requirement
 from nonlin._ir.walk import ANNOTATIONS, INPUTS, topological
 from nonlin._kernels.op import Op
 
 VERSION = 2
-OPS = (DIFFERENTIABLE | CONDITIONS | ANNOTATIONS | INPUTS | {"const", "select", "uniform"}) - {"flag"}
+OPS = (DIFFERENTIABLE | CONDITIONS | ANNOTATIONS | INPUTS | SHAPE_AWARE | {"const", "select", "uniform"}) - {"flag"}
 
 Record: TypeAlias = dict[str, Any]
 Row: TypeAlias = tuple[str, tuple[int, ...], Any]  # an op, the rows of its arguments, and its attribute
@@ -90,23 +91,24 @@ def signature_of(parameters: Sequence[Record]) -> inspect.Signature:
 
 def plain_expressions(
     inputs: Sequence[Expr], outputs: Sequence[Expr], requirements: Sequence[tuple[Expr, str]],
-    draws: Sequence[tuple[Expr, Expr]],
+    draws: Sequence[tuple[Expr, Expr]], updates: Sequence[tuple[int, Expr]] = (),
 ) -> Record:  # fmt: skip
     """The part of a trace that is one table of nodes, and rows of it."""
     conditions, bounds = (each for each, _ in requirements), (bound for pair in draws for bound in pair)
-    table, rows = _table([*inputs, *outputs, *conditions, *bounds])
+    table, rows = _table([*inputs, *outputs, *conditions, *bounds, *(value for _, value in updates)])
     return {
         "nodes": table,
         "inputs": [rows[each] for each in inputs],
         "outputs": [rows[each] for each in outputs],
         "requirements": [(rows[condition], message) for condition, message in requirements],
         "draws": [(rows[low], rows[high]) for low, high in draws],
+        "updates": [(position, rows[value]) for position, value in updates],
     }
 
 
 def _plain_trace(selectors: Key, lengths: Key, variant: Variant) -> Record:
     op = variant.op
-    return plain_expressions(op.inputs, op.outputs, op.requirements, variant.draws) | {
+    return plain_expressions(op.inputs, op.outputs, op.requirements, variant.draws, variant.updates) | {
         "selectors": plain(selectors),
         "lengths": lengths,  # the (argument, length) pairs that set it apart from earlier traces for these selectors
         "vectors": variant.vectors,  # (argument, length) of each argument that it indexes
@@ -131,7 +133,8 @@ def _variant_of(formula: Formula, trace: Record) -> Variant:
         save=formula.save,
     )
     draws = tuple((nodes[low], nodes[high]) for low, high in trace["draws"])
-    return Variant(op, tuple(range(data)), draws, trace["tuple"], trace["vectors"])
+    updates = tuple((position, nodes[row]) for position, row in trace.get("updates", ()))
+    return Variant(op, tuple(range(data)), draws, trace["tuple"], trace["vectors"], updates)
 
 
 def plain_formula(formula: Formula) -> Record:
@@ -144,6 +147,7 @@ def plain_formula(formula: Formula) -> Record:
         "integers": formula.integers,
         "channelwise": formula.channelwise,
         "examples": plain(dict(formula.examples)),
+        "static": formula.static,
         "traces": [_plain_trace(key[:count], key[count + 1 :], each) for key, each in variants if not key[count]],
     }
 
@@ -157,6 +161,7 @@ def formula_of(record: Record, function: Any) -> Formula:
         integers=record["integers"],
         channelwise=record["channelwise"],
         examples=value_of(record["examples"]),
+        static=record.get("static", ()),
     )
     for trace in record["traces"]:
         formula.variants[*value_of(trace["selectors"]), False, *trace["lengths"]] = _variant_of(formula, trace)

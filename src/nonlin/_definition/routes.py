@@ -12,54 +12,80 @@ from typing import Any
 
 from nonlin._definition.calls import Call
 from nonlin._definition.derivatives import G
-from nonlin._frontends.base import Frontend, Function, Site
+from nonlin._definition.effects import Effects
+from nonlin._frontends.base import Function, Site
+from nonlin._frontends.plans import remember_in
 from nonlin._frontends.registry import frontend_of
 from nonlin._kernels.op import Op
 
 
 class Choice:
-    """For calls with values that select a kernel, at these positions: options, or by their lengths `vectors`."""
+    """For calls with values that select a kernel, at these positions: options, or what `describe` says of arrays."""
 
-    def __init__(self, positions: Sequence[int], *, vectors: bool = False) -> None:
-        self.positions = positions
-        self._key: Callable[[Sequence[Any]], Any] = self._lengths if vectors else itemgetter(*positions)
+    def __init__(self, positions: Sequence[int], describe: Function | None = None) -> None:
+        self.positions, self.describe = positions, describe
+        self._key: Callable[[Sequence[Any]], Any] = self._descriptions if describe else itemgetter(*positions)
         self._routes: dict[Any, Function | Choice] = {}
 
-    def _lengths(self, values: Sequence[Any]) -> tuple[Any, ...]:
-        return tuple([tuple(values[position].shape)[:1] for position in self.positions])
+    def _descriptions(self, values: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple([self.describe(values[position]) for position in self.positions])  # type: ignore[misc]
+
+    def _frozen_key(self, values: Sequence[Any]) -> Any:
+        return self._key([tuple(value) if type(value) is list else value for value in values])
 
     def find(self, values: Sequence[Any]) -> Function | None:
         try:
             found = self._routes.get(self._key(values))
-        except TypeError:  # an unhashable option, which the full checks will name
-            return None
+        except (TypeError, RuntimeError):  # a list, or a size or an option that only the full checks can deal with
+            found = None
+            with suppress(TypeError, RuntimeError):
+                found = self._routes.get(self._frozen_key(values))
         return found.find(values) if isinstance(found, Choice) else found
 
     def add(self, values: Sequence[Any], route: Any) -> Any:
         """The route for such values: this one, unless there is one already."""
-        with suppress(TypeError):
-            return self._routes.setdefault(self._key(values), route)
+        with suppress(TypeError, RuntimeError):
+            key = self._frozen_key(values)
+            return self._routes.get(key) or remember_in(self._routes, key, route)
         return route
 
 
+def _length(vector: Any) -> tuple[Any, ...]:
+    return tuple(vector.shape)[:1]
+
+
 def by_new_route(
-    routes: dict[Any, Any], key: Any, values: Sequence[Any], frontend: Frontend, site: Site, vectors: Sequence[int] = ()
+    routes: dict[Any, Any], key: Any, values: Sequence[Any], call: Call, site: Site, vectors: Sequence[int] = ()
 ) -> Any:
     """Make a call, and lead those with its key the same way. Options select among them, but None cannot vary.
 
     The entries of the values at the positions `vectors` follow the others in the site.
     """
-    function, passed = frontend.prepare(site), (*site.inputs, *site.out, *vectors)
+    frontend, passed = call.frontend, (*site.inputs, *site.out, *vectors)
+    if call.is_seeded or (call.variant.updates and site.op is call.op):
+        function: Function = partial(_with_effects, Effects(frontend, call.variant, site.op, call.is_seeded), site)
+    else:
+        function = frontend.prepare(site)
     if vectors:
         function = partial(_with_entries, function, [(frontend_of(values[k], "").unstack, k) for k in vectors])
-    result, route = function(*values), Choice(vectors, vectors=True) if vectors else function
+    last = Choice(vectors, _length) if vectors else None
+    if site.op.frame is not None:  # which follows from the shapes, and the order of draws from the strides
+        arrays = [k for k, value in enumerate(values) if k in passed and not isinstance(value, int | float)]
+        last = Choice(arrays, frontend.layout if call.is_seeded else frontend.shape)
+    result, route = function(*values), last or function
     if selectors := [index for index, value in enumerate(values) if index not in passed and value is not None]:
         route = routes.setdefault(key, Choice(selectors)).add(values, route)
     else:
         route = routes.setdefault(key, route)
-    if isinstance(route, Choice) and route.positions == vectors:  # which may itself depend on a length
-        route.add(values, function)
+    if last and isinstance(route, Choice) and (route.positions, route.describe) == (last.positions, last.describe):
+        route.add(values, function)  # otherwise the kind of route has itself depended on a length
     return result
+
+
+def _with_effects(effects: Effects, site: Site, *values: Any) -> Any:
+    args, out = effects.frontend.arguments(site, values), site.targets(values)
+    results = effects.run(args, out, site.save, inplace=bool(site.out and not out))
+    return tuple(results) if site.several else results[0]
 
 
 def _with_entries(function: Function, vectors: Sequence[tuple[Function, int]], *values: Any) -> Any:
@@ -80,6 +106,7 @@ def site_of(call: Call, op: Op, inputs: Iterable[int], args: Sequence[Any], kwar
     omitted = [source for source in dict.fromkeys(sources) if source not in written]
     values, inputs = (*args, *kwargs.values(), *(call.args[k] for k in entries)), [*inputs]
     places = {source: len(values) + index for index, source in enumerate(omitted)} | written
+    channelwise = call.pattern.channelwise if op.frame is None else ()
     first_entry = len(values) - len(entries)
     return Site(
         op,
@@ -87,5 +114,5 @@ def site_of(call: Call, op: Op, inputs: Iterable[int], args: Sequence[Any], kwar
         constants=tuple(call.formula.defaults[source] for source in omitted),
         inputs=tuple(first_entry + entries.index(k) if k in entries else places[sources[k]] for k in inputs),
         out=() if kwargs.get("out") is None else (len(args) + [*kwargs].index("out"),),
-        channelwise=tuple(index for index, k in enumerate(inputs) if sources[k] in call.pattern.channelwise),
+        channelwise=tuple(index for index, k in enumerate(inputs) if sources[k] in channelwise),
     )

@@ -98,6 +98,7 @@ class Frontend(ABC):
     """
 
     name: str  # of the arrays, for error messages
+    has_frames = False  # whether it runs ops with reductions
 
     @abstractmethod
     def adopt(self, value: Any, like: Any, label: str) -> Any:
@@ -136,11 +137,40 @@ class Frontend(ABC):
         shaped = tuple(self.reshape(result, (-1,)) if k in flat else result for k, result in enumerate(results))
         return shaped if site.several else shaped[0]
 
+    def can_seed(self, op: Op, args: Sequence[Any]) -> bool:
+        """Whether a kernel can make the draws for these arguments. If so, `seed`, `axis_order` and `layout` work."""
+        return False
+
+    def seed(self, args: Sequence[Any]) -> Any:
+        """An array of one int64, from the library's own generator."""
+        raise NotImplementedError
+
+    def axis_order(self, array: Any) -> Sequence[int]:
+        """From the slowest in memory to the fastest."""
+        raise NotImplementedError
+
+    def layout(self, array: Any) -> Any:
+        """Something hashable that determines the shape and `axis_order`."""
+        raise NotImplementedError
+
+    def before_update(self, array: Any, label: str) -> Any:
+        """A copy of an argument that is about to get new values, or an error that starts with `label`."""
+        raise TypeError(
+            f"{label} is updated in place, which {self.name} cannot be; pass None, and keep the statistics yourself"
+        )
+
+    def update(self, array: Any, value: Any) -> None:
+        """Unseen by autodiff."""
+        array[...] = value
+
+    def is_one(self, size: Any) -> bool:
+        return bool(size == 1)
+
     def uniform(self, op: Op, x: Any, low: Any, high: Any) -> Any:
         """Draws in the shape of x, from the library's own generator."""
         raise TypeError(
             f"{op.name}: {self.name} have no global generator to draw from; "
-            "draw the slopes yourself and pass them to leaky_relu"
+            "draw the numbers yourself and pass them in, as slopes to leaky_relu or as a mask"
         )
 
     def negative_slopes(self, op: Op, x: Any, low: Any, high: Any) -> Any:

@@ -110,6 +110,7 @@ def as_array(value: Any, label: str) -> Any:
 
 class NumPyFrontend(Frontend):
     name = "NumPy arrays"
+    has_frames = True
 
     def __init__(self, team: Team) -> None:
         self._team = team
@@ -195,6 +196,23 @@ class NumPyFrontend(Frontend):
         for array, result in zip(out, results, strict=False):
             array[...] = result
         return out or results
+
+    def can_seed(self, op: Op, args: Sequence[Any]) -> bool:
+        return not keeps_integers(op, args[0]) and not any(map(numpy_subclasses.is_subclassed, args))
+
+    def seed(self, args: Sequence[Any]) -> Any:
+        return np.random.randint(0, 2**63 - 1, (), np.int64)
+
+    def axis_order(self, array: Any) -> Sequence[int]:
+        return axis_order(array.shape, array.strides)
+
+    def layout(self, array: Any) -> Any:
+        return array.shape, array.strides
+
+    def before_update(self, array: Any, label: str) -> Any:
+        if not isinstance(array, np.ndarray) or array.dtype.kind in "iub" or not array.flags.writeable:
+            raise TypeError(f"{label} is updated in place, so it must be a writable array of floats")
+        return array.copy()
 
     def uniform(self, op: Op, x: Any, low: Any, high: Any) -> Any:
         return np.random.uniform(low, high, x.shape)

@@ -4,36 +4,37 @@ A tangent that is zero on a flat piece has the form select(flat, 0, live). Produ
 infinite or NaN factor, the incoming gradient included, can reach a flat piece.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 
 from nonlin._ir import primitives as p
 from nonlin._ir import ramps
 from nonlin._ir.expr import FALSE, ONE, TRUE, ZERO, Expr, Real, apply, real, select
-from nonlin._ir.walk import INPUTS, evaluated_arguments, inputs_of, length, rebuild, topological, transform
+from nonlin._ir.reductions import SHAPE_AWARE
+from nonlin._ir.walk import INPUTS, evaluated_arguments, inputs_of, length, rebuild, substitute, topological, transform
 
 MAX_DERIVATIVE = 30_000  # operations; the first derivative of the largest formula has about 6,000
 MAX_ORDER = 1000
 
 
-def _split(expr: Expr, depth: int = 16) -> tuple[Expr, Expr]:
+def split_flat(expr: Expr, depth: int = 16) -> tuple[Expr, Expr]:
     """(where `expr` is a literal zero, its value elsewhere), looking through `depth` nested selects."""
     if expr.op == "const" and expr.attr == 0:
         return TRUE, ZERO
     if expr.op != "select" or not depth:
         return FALSE, expr
     test = expr.args[0]
-    (flat_a, a), (flat_b, b) = (_split(arm, depth - 1) for arm in expr.args[1:])
+    (flat_a, a), (flat_b, b) = (split_flat(arm, depth - 1) for arm in expr.args[1:])
     return select(test, flat_a, flat_b), b if flat_a is TRUE else a if flat_b is TRUE else select(test, a, b)
 
 
 def _linear(f: Callable[[Expr], Expr], tangent: Expr) -> Expr:
-    flat, live = _split(tangent)
+    flat, live = split_flat(tangent)
     return ZERO if flat is TRUE else select(flat, ZERO, f(live))
 
 
 def product(a: Real, b: Real) -> Expr:
-    (flat_a, live_a), (flat_b, live_b) = _split(real(a)), _split(real(b))
+    (flat_a, live_a), (flat_b, live_b) = split_flat(real(a)), split_flat(real(b))
     flat = flat_a | flat_b
     for slope, other in ((live_a, live_b), (live_b, live_a)):
         if slope.op == "times" and slope.args[1].op == "const":  # a slope that may be 0 still wins over infinity
@@ -41,12 +42,17 @@ def product(a: Real, b: Real) -> Expr:
     return select(flat, ZERO, live_a * live_b)
 
 
+def cleared(value: Expr, where: Expr) -> Expr:
+    """0 where `value` would be, but for an infinity or a NaN in it. Its derivatives need not be 0 there."""
+    return value if where is FALSE else p.surrogate(select(where, 0, value), value)
+
+
 def total(*terms: Expr) -> Expr:
     return reduce(_add, terms, ZERO)
 
 
 def _add(a: Expr, b: Expr) -> Expr:
-    (flat_a, live_a), (flat_b, live_b) = _split(a), _split(b)
+    (flat_a, live_a), (flat_b, live_b) = split_flat(a), split_flat(b)
     if flat_a is TRUE or flat_b is TRUE:
         return b if flat_a is TRUE else a
     if flat_a is not flat_b:
@@ -75,7 +81,7 @@ def _times(k: Expr, tangent: Expr) -> Expr:
 
 def _vanishing(y: Expr, tangent: Expr) -> Expr:
     """y·tangent for a quotient y, which is 0 where its divisor, and with it the tangent, has overflowed."""
-    return product(y, tangent) if _split(tangent)[1].op == "const" else _times(y, tangent)
+    return product(y, tangent) if split_flat(tangent)[1].op == "const" else _times(y, tangent)
 
 
 def _sign(x: Expr) -> Expr:
@@ -162,7 +168,7 @@ _RULES: dict[str, Callable[..., Expr]] = {
 DIFFERENTIABLE = frozenset(_RULES)
 
 
-def _differentiated_arguments(expr: Expr) -> Sequence[Expr]:
+def differentiated_arguments(expr: Expr) -> Sequence[Expr]:
     match expr.op:
         case "select" | "surrogate":
             return expr.args[1:]
@@ -170,14 +176,14 @@ def _differentiated_arguments(expr: Expr) -> Sequence[Expr]:
             return (expr.args[0], *expr.args[1::2])
         case "from_output" | "when_narrow":
             return expr.args[:1]
-    return () if expr.op in INPUTS or expr.op == "stop" else expr.args
+    return () if expr.op in INPUTS or expr.op in ("stop", "count") else expr.args
 
 
-def derivative(root: Expr, wrt: Expr, order: int = 1) -> Expr:
-    """∂root/∂wrt, where `wrt` is an input."""
+def derivative(root: Expr, wrt: Expr, order: int = 1, held: Iterable[Expr] = ()) -> Expr:
+    """∂root/∂wrt, element by element. Any reduction on the way has to be `wrt` itself, or be `held` constant."""
     if order > MAX_ORDER:
         raise ValueError(f"a derivative's order is at most {MAX_ORDER:,}, got {order}")
-    known = {wrt: ONE}  # a derivative consists mostly of the nodes of the one before
+    known = dict.fromkeys(held, ZERO) | {wrt: ONE}  # a derivative consists mostly of the nodes of the one before
 
     def tangent(expr: Expr, tangents: list[Expr]) -> Expr:
         if all(each is ZERO for each in tangents):
@@ -192,9 +198,9 @@ def derivative(root: Expr, wrt: Expr, order: int = 1) -> Expr:
         return _RULES[expr.op](expr, *expr.args, *tangents)
 
     for left in reversed(range(order)):
-        for expr in topological([root], lambda expr: () if expr in known else _differentiated_arguments(expr)):
+        for expr in topological([root], lambda expr: () if expr in known else differentiated_arguments(expr)):
             if expr not in known:
-                known[expr] = tangent(expr, [known[arg] for arg in _differentiated_arguments(expr)])
+                known[expr] = tangent(expr, [known[arg] for arg in differentiated_arguments(expr)])
         root = known[root]
         if (not left or len(known) > MAX_DERIVATIVE) and length([root]) > MAX_DERIVATIVE:
             raise ValueError(
@@ -223,7 +229,17 @@ def with_shared_exponentials(slopes: Sequence[Expr]) -> list[Expr]:
 def declare(value: Expr, slopes: Sequence[tuple[Expr, Expr]]) -> Expr:
     """`value` with the given (u, slope along u), and with its own derivative along each input that no u involves."""
     covered = set(inputs_of(u for u, _ in slopes))
-    rest = [(each, derivative(value, each)) for each in inputs_of([value]) if each not in covered]
+
+    def within(expr: Expr) -> Sequence[Expr]:
+        return () if expr.op in SHAPE_AWARE else evaluated_arguments(expr)
+
+    ends = [expr for expr in topological([value], within) if expr.op in INPUTS or expr.op in SHAPE_AWARE]
+    held = {each: p.stop(each) for each in covered}
+    rest = [
+        (substitute([each], held)[0], derivative(value, each, held=ends))
+        for each in ends
+        if not covered.issuperset(inputs_of([each]))
+    ]
     return p.declared(p.stop(value), *slopes, *rest)
 
 

@@ -55,6 +55,7 @@ class Trace:
         self._length, self._outer = length, TRACE.get()
         self.vectors: dict[Expr, list[Expr]] = {}  # the arguments that were indexed, with their entries
         self.requirements: list[Requirement] = []
+        self.updates: dict[Expr, Expr] = {}  # arguments, and what the call is to write into them
         self.translated: set[Expr] = set()  # what calls of PyTorch and NumPy have returned
         self.number: Callable[[Any], float | None] = lambda _: None
         self.check: Callable[[], None] = lambda: None  # raises where nothing may be computed
@@ -98,6 +99,14 @@ def current(what: str) -> Trace:
     if not isinstance(trace := TRACE.get(), Trace):
         raise FormulaError(f"{what} belongs inside a formula under @nonlin.activation")
     return trace
+
+
+def update(target: Expr, value: Expr) -> None:
+    """Have the call write `value` into an argument, as batch_norm does with its running statistics."""
+    updates = current("an update of running statistics").updates
+    if target.op != "var" or target in updates:
+        raise FormulaError("a running statistic must be an argument of the formula, which one call alone updates")
+    updates[target] = value
 
 
 def require(condition: Expr, message: str) -> None:

@@ -10,6 +10,8 @@ Children = Callable[[Expr], Sequence[Expr]]
 
 # These evaluate to their first argument. The others only say how to differentiate it, compute it or store it.
 ANNOTATIONS = frozenset({"stop", "declared", "surrogate", "from_output", "when_narrow", "typed"})
+# So do these, which say what shape that has or must have. They last until an op gets its frame.
+MARKS = frozenset({"squeezed", "shaped", "per_channel", "drawn_like", "plural"})
 # A `half` is a leaf to everything but the code that finds the packed array behind it.
 INPUTS = frozenset({"var", "flag", "half"})
 
@@ -19,7 +21,7 @@ def arguments(expr: Expr) -> Sequence[Expr]:
 
 
 def evaluated_arguments(expr: Expr) -> Sequence[Expr]:
-    return expr.args[:1] if expr.op in ANNOTATIONS else () if expr.op in INPUTS else expr.args
+    return expr.args[:1] if expr.op in ANNOTATIONS or expr.op in MARKS else () if expr.op in INPUTS else expr.args
 
 
 def post_order(roots: Iterable[T], children: Callable[[T], Sequence[T]]) -> list[T]:
@@ -84,7 +86,7 @@ def values_only(roots: Sequence[Expr], *, narrow: bool = False) -> list[Expr]:
         return expr.args[1:] if narrow and expr.op == "when_narrow" else evaluated_arguments(expr)
 
     def visit(expr: Expr, args: list[Expr]) -> Expr:
-        return args[0] if expr.op in ANNOTATIONS else rebuild(expr, args) if args else expr
+        return args[0] if expr.op in ANNOTATIONS or expr.op in MARKS else rebuild(expr, args) if args else expr
 
     return transform(roots, visit, children)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from nonlin._kernels.frames import span_of
 from nonlin._kernels.layout import Operand
 from nonlin._kernels.op import Op
 
@@ -71,7 +72,10 @@ class Aliasing:
         ]
 
     def _match(self, k: int, other: int) -> bool:
-        a, b = self._operands[k], self._operands[other]
+        """Of the stages of an op with a frame, only that of the largest first result waits for all readers."""
+        a, b, frame = self._operands[k], self._operands[other], self._op.frame
+        if frame and len(frame.outputs) > 1 and (k > len(frame.inputs) or frame.is_small(span_of(frame.outputs[0]))):
+            return False
         return other < len(self._op.inputs) and a[:2] == b[:2] and _steps(a) == _steps(b)
 
     def check(self, addresses: Sequence[Any]) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 from nonlin._ir.expr import Expr
 from nonlin._ir.walk import topological
@@ -10,13 +10,14 @@ from nonlin._ir.walk import topological
 _SOURCE, _SINK = -1, -2
 
 
-def minimum_cut(roots: Sequence[Expr], cost: Callable[[Expr], float]) -> list[Expr] | None:
+def minimum_cut(roots: Sequence[Expr], cost: Callable[[Expr], float], given: Container[Expr] = ()) -> list[Expr] | None:
     """Nodes from which `roots` can be computed. Of the cheapest such sets it is the one nearest to the inputs.
+    The nodes that are `given` count as inputs.
 
     A node that cannot be kept costs inf, and if every set has one there is no cut. This is Edmonds and Karp's maximum
     flow, with node k as an edge of that capacity from vertex 2k to vertex 2k + 1.
     """
-    nodes = topological(roots)
+    nodes = topological(roots, lambda expr: () if expr in given else expr.args)
     number = {expr: 2 * k for k, expr in enumerate(nodes)}
     room: dict[int, dict[int, float]] = defaultdict(dict)
 
@@ -25,7 +26,9 @@ def minimum_cut(roots: Sequence[Expr], cost: Callable[[Expr], float]) -> list[Ex
 
     for expr, vertex in number.items():
         connect(vertex, vertex + 1, cost(expr))
-        for tail in [_SOURCE] if expr.op in ("var", "flag") else [number[arg] + 1 for arg in expr.args]:
+        for tail in (
+            [_SOURCE] if expr.op in ("var", "flag") or expr in given else [number[arg] + 1 for arg in expr.args]
+        ):
             connect(tail, vertex)
     for root in roots:
         connect(number[root] + 1, _SINK)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from nonlin._kernels import dtypes
 from nonlin._kernels.dtypes import DType
+from nonlin._kernels.frames import Frame, View, shape_in
 from nonlin._kernels.op import Op, parts
 
 Shape = tuple[int, ...]
@@ -40,6 +41,12 @@ class Access(NamedTuple):
     offset: int  # bytes
     strides: Shape  # bytes
     summed: bool = False  # the address is that of a float64 accumulator, laid out as the result is
+    largest: bool = False  # and that keeps a maximum instead
+    seed: int | None = None  # the source of that of a draw, whose address is its place in the stream
+
+    @property
+    def place(self) -> tuple[int, int]:
+        return self.source, self.offset
 
 
 class Loops(NamedTuple):
@@ -59,6 +66,7 @@ def axis_order(shape: Shape, strides: Shape) -> list[int]:
 
 
 def dense(dtype: DType, shape: Shape, order: Sequence[int]) -> Operand:
+    """Along an axis that `order` leaves out, it is broadcast."""
     strides, step = [0] * len(shape), dtype.size
     for axis in reversed(order):
         strides[axis] = step
@@ -87,6 +95,8 @@ def broadcast_shape(op: Op, shapes: Sequence[Shape]) -> Shape:
         for position, shape in enumerate(shapes)
         if not op.inputs[position].is_condition
     }
+    if op.frame is not None:
+        return _loop_sizes(op, op.frame, [*pieces.values()])
     whole: Shape = ()
     for position, shape in pieces.items():
         if position in op.unbroadcast:
@@ -102,6 +112,37 @@ def broadcast_shape(op: Op, shapes: Sequence[Shape]) -> Shape:
                 f"{op.name}: {op.names[position]} must have the output's shape {whole}, got shape {pieces[position]}"
             )
     return whole
+
+
+def _loop_sizes(op: Op, frame: Frame, shapes: Sequence[Shape]) -> Shape:
+    sizes = frame.sizes(shapes)
+    for name, view, shape in zip(op.names, frame.inputs, shapes, strict=True):
+        if shape != shape_in(view, sizes):
+            raise ValueError(f"{op.name}: {name} must have shape {shape_in(view, sizes)}, got shape {shape}")
+    return sizes
+
+
+def loop_strides(operand: Operand, view: View, sizes: Shape) -> Shape:
+    """An array's strides along each loop of a frame."""
+    strides = [0] * len(sizes)
+    for axis, stride in zip(view, operand.strides, strict=True):
+        for loop in reversed(axis):
+            strides[loop], stride = stride, stride * max(sizes[loop], 1)
+    return tuple(strides)
+
+
+def model_for(op: Op, index: int, operands: Sequence[Operand]) -> Operand:
+    """What gives an output its memory order: its like, or the first input. In a frame that is the largest input, with
+    its axes where the output has them."""
+    if (frame := op.frame) is None:
+        return operands[op.like[index] or 0]
+    view, like = frame.outputs[index], op.like[index]
+    position = frame.bulk if like is None else like
+    if view == frame.inputs[position]:
+        return operands[position]
+    own = dict(zip(frame.inputs[position], zip(*operands[position][1:], strict=True), strict=True))
+    pairs = [own.get(axis, (1, 0)) if axis else (1, 0) for axis in view]
+    return Operand(operands[position].dtype, tuple(size for size, _ in pairs), tuple(stride for _, stride in pairs))
 
 
 def _spread(operand: Operand, rank: int) -> Shape:
@@ -147,15 +188,16 @@ def results_of(op: Op, operands: Sequence[Operand]) -> list[Operand]:
     for index, like in enumerate(op.like):
         if op.outputs[index].is_condition:
             results.append(Operand(dtypes.MASK, (-(-prod(shape) // 8),), (1,)))
-        elif like is None:
-            axis, full = op.output_axis(index), shape
-            if axis is not None:
-                axis = axis % len(lead.shape) - len(lead.shape)
-                full = _resized(shape, axis, 2 * shape[axis])
-            results.append(_like(lead, op.own_type(index) or dtype, full))
-        else:
-            model = operands[like]
-            results.append(_like(model, output_type(op, dtype, model.dtype), model.shape))
+            continue
+        axis, model = op.output_axis(index), model_for(op, index, operands)
+        full = shape_in(op.frame.outputs[index], shape) if op.frame else shape
+        if like is not None and op.frame is None:
+            full = model.shape
+        elif axis is not None:
+            axis = axis if axis < 0 else axis - len(lead.shape)
+            full = _resized(full, axis, 2 * full[axis])
+        own = (op.own_type(index) or dtype) if like is None else output_type(op, dtype, operands[like].dtype)
+        results.append(_like(model, own, full))
     return results
 
 
@@ -199,7 +241,14 @@ def plan_loops(op: Op, operands: Sequence[Operand], out: Sequence[Operand] = ())
         found = accesses(len(operands) + index, target, op.output_axis(index))
         writes += [each._replace(dtype=result.dtype, summed=summed) for each in found]
 
-    sizes, axes = _coalesce(shape, order, [each.strides for each in reads + writes])
+    return nest(shape, order, reads, writes, results)
+
+
+def nest(
+    shape: Shape, order: Sequence[int], reads: Sequence[Access], writes: Sequence[Access], results: Sequence[Operand]
+) -> Loops:
+    """The fewest loops that run over these axes of `shape`, in this order."""
+    sizes, axes = _coalesce(shape, order, [each.strides for each in (*reads, *writes)])
 
     def nested(each: Access) -> Access:
         return each._replace(strides=tuple(each.strides[axis] for axis in axes) or (0,))

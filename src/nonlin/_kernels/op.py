@@ -1,19 +1,21 @@
-"""An element-wise operation with several inputs and outputs. Its derivatives are operations of the same kind."""
+"""An operation with several inputs and outputs. Its derivatives are operations of the same kind."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from nonlin._ir import primitives
-from nonlin._ir.derivative import derivative, flattened_by, product, total, with_shared_exponentials
-from nonlin._ir.expr import BOOLEAN, FALSE, Expr, label, node, select, variable
+from nonlin._ir.derivative import cleared, derivative, flattened_by, product, total, with_shared_exponentials
+from nonlin._ir.expr import BOOLEAN, FALSE, Expr, label, node, variable
 from nonlin._ir.tracing import Requirement
 from nonlin._ir.walk import inputs_of, topological, transform
 from nonlin._kernels import dtypes
 from nonlin._kernels.dtypes import DType
+from nonlin._kernels.frames import Frame, Spans, View
+from nonlin._kernels.linear import Linear
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -53,6 +55,9 @@ class Op:
     that input's shape and dtype, and is summed over the axes along which that input was broadcast. An input that is
     read through `half` nodes is packed, and an output that is a `join` is packed along the same axis. An output that
     is a condition is a bit mask, and one that is `typed` has that dtype.
+
+    An op with reductions or draws has a `frame`, which takes the place of broadcasting. It gives every shape, every sum
+    is written out, and `like` gives only a dtype and a memory order.
     """
 
     name: str
@@ -66,6 +71,7 @@ class Op:
     high: bool = False  # precision="high"
     integers: bool = False  # integer arrays stay integer
     save: str | None = None  # what autograd keeps by default, if not the smallest that gives the same bits
+    frame: Frame | None = None
     cache: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
     plans: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)  # by the layouts of the arguments
 
@@ -92,6 +98,11 @@ class Op:
         pairs = enumerate(self.outputs)
         return tuple(k for k, output in pairs if not output.is_condition and self.own_type(k) is not dtypes.BOOL)
 
+    @cached_property
+    def spans(self) -> Spans:
+        assert self.frame is not None
+        return Spans(self.inputs, self.frame)
+
     def own_type(self, index: int) -> DType | None:
         output = self.outputs[index]
         return dtypes.BY_NAME[output.attr] if output.op == "typed" else None
@@ -104,6 +115,11 @@ class Op:
         """A copy with more (input, packed axis) after the existing ones."""
         inputs, axes = tuple(each for each, _ in extra), tuple(axis for _, axis in extra)
         return replace(self, inputs=self.inputs + inputs, axes=self.axes + axes, **changes)
+
+    def reframed(self, inputs: Iterable[View] = (), outputs: Iterable[View] = ()) -> Frame:
+        """The frame, with more inputs and other outputs."""
+        assert self.frame is not None
+        return self.frame._replace(inputs=(*self.frame.inputs, *inputs), outputs=tuple(outputs))
 
     def output_axis(self, index: int) -> int | None:
         output = self.outputs[index]
@@ -121,6 +137,7 @@ def led_by(op: Op, position: int) -> Op:
         like=tuple(None if k is None else order[k] for k in op.like),
         parameters=tuple(order[k] for k in op.parameters),
         unbroadcast=tuple(order[k] for k in op.unbroadcast),
+        frame=op.frame and op.frame._replace(inputs=tuple(op.frame.inputs[k] for k in order)),
     )
 
 
@@ -142,12 +159,11 @@ def on_reals(op: Op) -> Op:
 
 def weighted(slope: Expr, g: Expr, op: Op) -> Expr:
     """g·slope, which is 0 on a flat piece whatever g holds."""
-    return _cleared(product(slope, g), flattened_by(slope, [op.inputs[position] for position in op.parameters]))
+    return cleared(product(slope, g), flattened_by(slope, [op.inputs[position] for position in op.parameters]))
 
 
-def _cleared(value: Expr, where: Expr) -> Expr:
-    """0 where `value` would be, but for an infinity or a NaN in it. Its derivatives need not be 0 there."""
-    return value if where is FALSE else primitives.surrogate(select(where, 0, value), value)
+def _all_pieces(op: Op, positions: Iterable[int]) -> list[Expr]:
+    return [piece for position in dict.fromkeys(positions) for piece in op.pieces(position)]
 
 
 def _fresh(op: Op, stems: Sequence[str], axes: Sequence[int | None]) -> list[tuple[Expr, int | None]]:
@@ -168,16 +184,20 @@ def vjp(op: Op, wrt: tuple[int, ...], given: tuple[int, ...] = (0,), inner: tupl
         for index, gradient in zip(given, gradients, strict=True)
         for y, g in zip(parts(op.outputs[index]), _pieces(*gradient), strict=True)
     ]
-
-    def gradient_of(piece: Expr) -> Expr:
-        return total(*(_cleared(weighted(derivative(y, piece), g, op), dead) for y, g, dead in flows))
-
-    packed = [_pack([*map(gradient_of, op.pieces(position))], op.axes[position]) for position in wrt]
-    outputs = tuple(with_shared_exponentials(packed))
-    whole = [len(op.inputs) + k for k, index in enumerate(given) if op.like[index] is None]
-    return op.with_inputs(
-        gradients, outputs=outputs, like=wrt, unbroadcast=tuple(whole), parameters=(), requirements=(), integers=False
-    )
+    wider = op.with_inputs(gradients, parameters=(), requirements=(), integers=False)
+    if op.frame is None:
+        found = {
+            piece: total(*(cleared(weighted(derivative(y, piece), g, op), dead) for y, g, dead in flows))
+            for piece in _all_pieces(op, wrt)
+        }
+        wider = replace(wider, unbroadcast=tuple(len(op.inputs) + k for k, j in enumerate(given) if op.like[j] is None))
+    else:
+        views = (op.frame.outputs[index] for index in given), (op.frame.inputs[position] for position in wrt)
+        wider = replace(wider, frame=op.reframed(*views))
+        linear = Linear([y for y, _, _ in flows], _all_pieces(op, wrt), wider.spans)
+        found = linear.gradients([flow[:2] for flow in flows], zeros_win=bool(inner))
+    packed = [_pack([found[piece] for piece in op.pieces(position)], op.axes[position]) for position in wrt]
+    return replace(wider, outputs=tuple(with_shared_exponentials(packed)), like=wrt)
 
 
 @derived
@@ -189,19 +209,27 @@ def jvp(op: Op, given: tuple[int, ...]) -> Op:
         for position, tangent in zip(given, tangents, strict=True)
         for flow in zip(op.pieces(position), _pieces(*tangent), strict=True)
     ]
+    wider = op.with_inputs(tangents, parameters=(), requirements=(), integers=False)
+    roots = [y for index in op.reals for y in parts(op.outputs[index])]
+    if op.frame is None:
+        found = {y: total(*(weighted(derivative(y, piece), t, op) for piece, t in flows)) for y in roots}
+    else:
+        views = (op.frame.inputs[position] for position in given), (op.frame.outputs[index] for index in op.reals)
+        wider = replace(wider, frame=op.reframed(*views))
+        found = Linear(roots, _all_pieces(op, given), wider.spans).tangents(dict(flows))
 
     def tangent_of(y: Expr) -> Expr:
-        tangent = total(*(weighted(derivative(y, piece), t, op) for piece, t in flows))
-        return primitives.typed(tangent, y.attr) if y.op == "typed" else tangent
+        return primitives.typed(found[y], y.attr) if y.op == "typed" else found[y]
 
     outputs = tuple(_pack([*map(tangent_of, parts(op.outputs[k]))], op.output_axis(k)) for k in op.reals)
-    like = tuple(op.like[index] for index in op.reals)
-    return op.with_inputs(tangents, outputs=outputs, like=like, parameters=(), requirements=(), integers=False)
+    return replace(wider, outputs=outputs, like=tuple(op.like[index] for index in op.reals))
 
 
 @derived
 def partials(op: Op, wrt: tuple[int, ...], order: int) -> Op:
     """For each output, and each input in `wrt`, the derivative of that order along it, element by element."""
+    if op.frame is not None:
+        raise TypeError(f"{op.name}: a formula with reductions has no derivative element by element; use grad")
 
     def partial(y: Expr, position: int) -> Expr:
         return _pack([derivative(y, piece, order) for piece in op.pieces(position)], op.axes[position])

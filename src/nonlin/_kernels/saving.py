@@ -3,18 +3,21 @@
 A cut holds inputs, conditions as masks of one bit an element, and intermediate values. The forward kernel writes the
 last two as further outputs. An intermediate value is differentiable as any output is, and the cut determines its slopes
 too, so derivatives of every order follow.
+
+With a frame a cut also holds the sums of the forward pass, in float64, and its masks are booleans.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from nonlin._ir import primitives
 from nonlin._ir.derivative import derivative
-from nonlin._ir.expr import FALSE, TRUE, ZERO, Expr, flag, select, variable
+from nonlin._ir.expr import FALSE, TRUE, ZERO, Expr, condition, flag, node, select, variable
+from nonlin._ir.reductions import FOLDS
 from nonlin._ir.text import inline
 from nonlin._ir.tracing import Requirement
 from nonlin._ir.walk import (
@@ -30,11 +33,14 @@ from nonlin._ir.walk import (
 from nonlin._kernels import dtypes
 from nonlin._kernels.cuts import minimum_cut
 from nonlin._kernels.dtypes import DType
+from nonlin._kernels.frames import Spans
+from nonlin._kernels.linear import Linear
 from nonlin._kernels.op import Op, derived, vjp
 
 # In bytes an element. A mask counts as more than its bit, so that dozens of them, each a stream through the cache, do
 # not replace one float. It is still half of the byte that PyTorch keeps for a condition.
 _MASK = 0.5
+_FEW = 1 / 8  # of the elements; more sums than this are taken again instead of being kept
 # No pole, period or jump: an argument that is rounded to 16 bits moves these by little. So it does a dividend.
 _GENTLE = ANNOTATIONS | primitives.SCALED | {
     "add", "sub", "mul", "neg", "abs", "fma", "times", "times_plus", "select", "wide", "stored", "half", "tanh",
@@ -76,16 +82,31 @@ def everything(op: Op) -> Scheme:
 
 
 @derived
-def smallest(op: Op, wrt: tuple[int, ...], weights: tuple[Weight, ...], result: DType) -> Scheme:
-    """The fewest bytes. Of equals it is the one nearest to the inputs, which takes the least writing and rounding."""
+def smallest(
+    op: Op, wrt: tuple[int, ...], weights: tuple[Weight, ...], result: DType, shares: tuple[float, ...] = ()
+) -> Scheme:
+    """The fewest bytes. Of equals it is the one nearest to the inputs, which takes the least writing and rounding.
+
+    `shares` has about 1 / size for each loop of a frame.
+    """
     slopes, sizes = _slopes(op, wrt), {each: weight.size for each, weight in zip(op.inputs, weights, strict=True)}
     compute = dtypes.compute_type(result, high=False)
     types = {} if op.high else _types(op, slopes, weights, result, compute)
 
-    def cost(expr: Expr) -> float:
-        return _MASK if expr.is_condition else types[expr].size if expr in types else sizes.get(expr, math.inf)
+    def share(expr: Expr) -> float:
+        return math.prod(each for loop, each in enumerate(shares) if loop not in op.spans[expr])
 
-    cut = slopes.cut(cost)
+    sums = {expr for expr in slopes.sums if share(expr) <= _FEW}
+    if op.frame is not None:
+        types |= {expr: dtypes.FLOAT64 for expr in (*types, *sums) if op.frame.is_small(op.spans[expr])}
+        sums &= types.keys()
+
+    def cost(expr: Expr) -> float:
+        if expr.is_condition:
+            return _MASK if op.frame is None else share(expr)
+        return 0 if expr in sums else types[expr].size * share(expr) if expr in types else sizes.get(expr, math.inf)
+
+    cut = slopes.cut(cost, sums)
     assert cut is not None
     rounded = {expr for expr in cut if expr in types and types[expr].size < compute.size}
     return _scheme(op, wrt, (*cut, *_tests_of(rounded, slopes.under(cut))), tuple(types[e] for e in cut if e in types))
@@ -126,6 +147,8 @@ def _tests_of(rounded: set[Expr], exprs: Sequence[Expr]) -> list[Expr]:
 class _Slopes:
     """Those of an op's values along the inputs `wrt`."""
 
+    sums: Sequence[Expr] = ()
+
     def __init__(self, op: Op, wrt: tuple[int, ...]) -> None:
         self.pieces = [piece for position in dict.fromkeys(wrt) for piece in op.pieces(position)]
         self.outputs = _bare(op.outputs, [op.inputs[position] for position in wrt])
@@ -136,6 +159,10 @@ class _Slopes:
         if value not in self._known:
             self._known[value] = [self._on_one_condition(derivative(value, piece)) for piece in self.pieces]
         return self._known[value]
+
+    def stand_in(self, value: Expr, kept: Mapping[Expr, Expr]) -> Expr:
+        """Something with the value's derivatives, in terms of what is kept."""
+        return _with_slopes(zip(self.pieces, substitute(self.of(value), kept), strict=True))
 
     def _on_one_condition(self, slope: Expr) -> Expr:
         """A slope that is one of two things needs one mask, however many tests choose between them."""
@@ -155,19 +182,54 @@ class _Slopes:
         order = topological(roots, lambda expr: () if expr in ends else evaluated_arguments(expr))
         return [expr for expr in order if expr not in ends]
 
-    def cut(self, cost: Callable[[Expr], float]) -> tuple[Expr, ...] | None:
+    def cut(self, cost: Callable[[Expr], float], given: Container[Expr] = ()) -> tuple[Expr, ...] | None:
         """It determines the slopes of the outputs, and of the intermediate values that it holds."""
         values = dict.fromkeys(self.outputs)
-        while (cut := minimum_cut([slope for value in values for slope in self.of(value)], cost)) is not None:
+        while (cut := minimum_cut([slope for value in values for slope in self.of(value)], cost, given)) is not None:
             if not (added := [expr for expr in cut if _is_intermediate(expr) and expr not in values]):
                 return tuple(cut)
             values |= dict.fromkeys(added)
         return None
 
 
+class _Links(_Slopes):
+    """With a frame, a value's slopes are those of all the links through which its tangent passes."""
+
+    def __init__(self, op: Op, wrt: tuple[int, ...]) -> None:
+        super().__init__(op, wrt)
+        self._spans, values = op.spans, topological(self.outputs, evaluated_arguments)
+        held = {expr for expr in values if expr.op in ("stop", "surrogate") and expr.args[0].op in FOLDS}
+        self.sums = [expr for expr in values if expr.op in FOLDS or expr in held]
+        self._links: dict[Expr, Linear] = {}
+
+    def _linear(self, value: Expr) -> Linear:
+        if value not in self._links:
+            self._links[value] = Linear([value], self.pieces, self._spans)
+        return self._links[value]
+
+    def of(self, value: Expr) -> list[Expr]:
+        linear = self._linear(value)
+        return [link.slope for expr in linear.under(value) for link in linear.links[expr]]
+
+    def stand_in(self, value: Expr, kept: Mapping[Expr, Expr]) -> Expr:
+        linear, made = self._linear(value), {piece: piece for piece in self.pieces}
+        for expr in linear.under(value):
+            if expr not in made:
+                links = linear.links[expr]
+                slopes = substitute([link.slope for link in links], kept)
+                made[expr] = _with_slopes(zip((made[link.below] for link in links), slopes, strict=True))
+                if expr.op in FOLDS:
+                    made[expr] = node("loop_sum", (made[expr],), expr.attr)
+        return made.get(value, ZERO)
+
+
 @derived
 def _slopes(op: Op, wrt: tuple[int, ...]) -> _Slopes:
-    return _Slopes(op, wrt)
+    return (_Slopes if op.frame is None else _Links)(op, wrt)
+
+
+def _with_slopes(slopes: Iterable[tuple[Expr, Expr]]) -> Expr:
+    return primitives.declared(primitives.stop(ZERO), *slopes)
 
 
 def _is_intermediate(expr: Expr) -> bool:
@@ -199,29 +261,37 @@ def _scheme(op: Op, wrt: tuple[int, ...], cut: tuple[Expr, ...], types: tuple[DT
     masks = [expr for expr in cut if expr.is_condition]
     if not (values or masks) and set(cut).issuperset(op.inputs):
         return everything(op)
-    kept = {value: variable(f"kept[{k}]") for k, value in enumerate(values)}
-    kept |= {mask: flag(f"mask[{k}]") for k, mask in enumerate(masks)}
-    written = (
-        *op.outputs,
-        *(primitives.typed(value, dtype.name) for value, dtype in zip(values, types, strict=True)),
-        *masks,
-    )
-    forward = replace(op, outputs=written, like=(None,) * len(written)) if kept else op
-    rows = [dict(zip(slopes.pieces, substitute(slopes.of(y), kept), strict=True)) for y in (*slopes.outputs, *values)]
-    return _with_slopes(op, forward, rows, [*kept.values()], range(len(op.outputs), len(written)))
+    leaves = [variable(f"kept[{k}]") for k in range(len(values))]
+    leaves += [(variable if op.frame else flag)(f"mask[{k}]") for k in range(len(masks))]
+    kept = {e: condition(leaf) if e.is_condition else leaf for e, leaf in zip(values + masks, leaves, strict=True)}
+    added = [primitives.typed(value, dtype.name) for value, dtype in zip(values, types, strict=True)]
+    added += [primitives.typed(mask, dtypes.BOOL.name) if op.frame else mask for mask in masks]
+    frame = op.frame and op.reframed((), (*op.frame.outputs, *(op.frame.view_for(op.spans[expr]) for expr in kept)))
+    forward = replace(op, outputs=(*op.outputs, *added), like=(*op.like, *[None] * len(added)), frame=frame)
+    outputs = [slopes.stand_in(y, kept) for y in (*slopes.outputs, *values)]
+    return _with_stand_in(op, forward if kept else op, outputs, leaves, range(len(op.outputs), len(forward.outputs)))
 
 
-def _with_slopes(
-    op: Op, forward: Op, rows: Sequence[dict[Expr, Expr]], kept: Sequence[Expr], results: Sequence[int]
+def _with_stand_in(
+    op: Op, forward: Op, outputs: Sequence[Expr], kept: Sequence[Expr], results: Sequence[int]
 ) -> Scheme:
-    """Each row has one output's slopes, in terms of the inputs and of `kept`, which stand for the `results`."""
-    read = set(variables(slope for row in rows for slope in row.values()))
+    """`outputs` have their slopes in terms of the inputs and of `kept`, which stand for the `results`."""
+
+    def links(expr: Expr) -> Sequence[Expr]:
+        return expr.args[1::2] if expr.op == "declared" else expr.args if expr.op in FOLDS else ()
+
+    read = set(
+        variables(slope for expr in topological(outputs, links) if expr.op == "declared" for slope in expr.args[2::2])
+    )
     extra: list[tuple[Expr, int | None]] = [(each, None) for each in kept]
     if last := op.inputs[0] in read and any(each.is_condition for each in kept):
         extra.append((x := variable(f"{op.names[0]}[kept]"), op.axes[0]))
-        rows = [dict(zip(row, substitute([*row.values()], {op.inputs[0]: x}), strict=True)) for row in rows]
-    outputs = tuple(primitives.declared(primitives.stop(ZERO), *row.items()) for row in rows)
-    stand_in = op.with_inputs(extra, outputs=outputs, like=(None,) * len(rows), requirements=())
+        outputs = [
+            _with_slopes(zip(y.args[1::2], substitute(y.args[2::2], {op.inputs[0]: x}), strict=True)) for y in outputs
+        ]
+    views = forward.frame.outputs if forward.frame else ()
+    frame = op.frame and op.reframed([views[index] for index in results], views[: len(outputs)])
+    stand_in = op.with_inputs(extra, outputs=tuple(outputs), like=(None,) * len(outputs), requirements=(), frame=frame)
     inputs = frozenset(k for k, each in enumerate(op.inputs) if each in read)
     return Scheme(forward, stand_in, inputs, tuple(results), last)
 
@@ -242,12 +312,19 @@ def _from_output(op: Op, wrt: tuple[int, ...]) -> Scheme | None:
     if [output.op for output in op.outputs] != ["from_output"]:
         return None
     (y, when, *pairs), output = op.outputs[0].args, variable("y[0]")
-    slopes = dict(zip(pairs[::2], substitute(pairs[1::2], {y: output}), strict=True))
-    available = {output, *(op.inputs[position] for position in op.parameters)}
-    wanted = [op.inputs[position] for position in wrt]
-    if not all(each in slopes and available.issuperset(inputs_of([slopes[each]])) for each in wanted):
+    pairs = substitute(pairs, {y: output})
+    available, wanted = {output, *(op.inputs[position] for position in op.parameters)}, [op.inputs[k] for k in wrt]
+    if op.frame is None:
+        slopes = {each: slope for each, slope in zip(pairs[::2], pairs[1::2], strict=True) if each in {*wanted}}
+        twin, reached, needed = _with_slopes(slopes.items()), set(slopes), [*slopes.values()]
+    else:  # a key may be a sum
+        twin = _with_slopes(zip(pairs[::2], pairs[1::2], strict=True))
+        linear = Linear([twin], wanted, Spans((*op.inputs, output), op.reframed(op.frame.outputs)))
+        reached = set(linear.under(twin))
+        needed = [link.slope for expr in reached for link in linear.links[expr]]
+    if not (reached >= set(wanted) and available.issuperset(inputs_of(needed))):
         return None
-    scheme = _with_slopes(op, op, [{each: slopes[each] for each in wanted}], [output], [0])
+    scheme = _with_stand_in(op, op, [twin], [output], [0])
     needs = Requirement(when, f"the output determines the gradient only when {inline(when)}")
     scheme = replace(scheme, inputs=scheme.inputs.intersection(op.parameters))
     return scheme if when is TRUE else replace(scheme, needs=replace(op, requirements=(needs,)))

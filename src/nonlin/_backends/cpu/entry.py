@@ -1,8 +1,9 @@
 """The way from Python into the runtime: a built-in function, which costs a tenth of a call through ctypes.
 
 `enter(plan, threads, team, *values)` takes each input's address or value, then each result's address.
-A plan is words: how many values, bytes of accumulators, whether to release the GIL, the first step, and then for each
-value 1 if it is a number.
+A plan is words: how many values, bytes of accumulators, bytes for each thread, whether to release the GIL, the first
+step, and then for each value 1 if it is a number. The runtime gets three more values: the accumulators, 0,
+and the threads' memory.
 
 The function's `self` is an offset. Unless that is 0, an array stands for the address that it holds at that offset.
 Only functions of CPython's stable interface are called, by address, and no reference is kept.
@@ -11,9 +12,11 @@ Only functions of CPython's stable interface are called, by address, and no refe
 from collections.abc import Callable
 
 from nonlin._backends.cpu.target import Target
-from nonlin._backends.cpu.writer import Function, Module, Word
+from nonlin._backends.cpu.writer import WORD, Function, Module, Word
 
-VALUES, ACCUMULATORS, LENGTHY, FIRST_STEP, NUMBERS = range(5)  # the words of a plan
+VALUES, ACCUMULATORS, PRIVATE, LENGTHY, FIRST_STEP, NUMBERS = range(6)  # the words of a plan
+ACCUMULATORS_AFTER, ZERO_AFTER, PRIVATE_AFTER = range(3)  # the values after the caller's
+_CACHE_LINE = 64
 _LEADING = 3  # arguments before the values
 
 
@@ -29,25 +32,30 @@ def entry_text(launch: int, python: Callable[[str], int], target: Target) -> str
     with f.when(count.differs(plan[VALUES] + _LEADING)):
         call("PyErr_BadArgument")
         f.give(0)
-    values = f.words(plan[VALUES] + 1)
+    values = f.words(plan[VALUES] + PRIVATE_AFTER + 1)
     with f.steps(k := f.variable(0), plan[VALUES]):
         values[k] = _converted(f, call, args[k + _LEADING], plan[k + NUMBERS], offset)
     with f.when(call("PyErr_Occurred").differs(0)):
         f.give(0)
 
-    accumulators, state = f.variable(0), f.variable(0)
-    with f.when(plan[ACCUMULATORS].differs(0)):
-        accumulators.set(call("PyMem_Calloc", plan[ACCUMULATORS], 1))
-        with f.when(accumulators.equals(0)):
+    memory, state, size = f.variable(0), f.variable(0), plan[ACCUMULATORS] + plan[PRIVATE] * threads
+    with f.when(size.differs(0)):
+        memory.set(call("PyMem_Malloc", size + _CACHE_LINE))
+        with f.when(memory.equals(0)):
             f.give(call("PyErr_NoMemory"))
-    values[plan[VALUES]] = accumulators
+    added, accumulators = values + plan[VALUES] * WORD, (memory + _CACHE_LINE - 1) & -_CACHE_LINE
+    added[ACCUMULATORS_AFTER], added[ZERO_AFTER], added[PRIVATE_AFTER] = (
+        accumulators,
+        0,
+        accumulators + plan[ACCUMULATORS],
+    )
     with f.when(plan[LENGTHY].differs(0)):
         state.set(call("PyEval_SaveThread"))
     f.call(f.constant(launch), plan[FIRST_STEP], threads, team, values)
     with f.when(state.differs(0)):
         call("PyEval_RestoreThread", state)
-    with f.when(accumulators.differs(0)):
-        call("PyMem_Free", accumulators)
+    with f.when(memory.differs(0)):
+        call("PyMem_Free", memory)
     call("Py_IncRef", id(None))
     f.give(id(None))
     return f.module.text()

@@ -64,16 +64,24 @@ def _terms(f: Function, buffer: Word, index: Word, size: int, lanes: int) -> Val
     return f.cast("fpext", loaded, vector(lanes, "double"))
 
 
-def _add_to(f: Function, address: Word, terms: Value) -> None:
-    f.store(f.binary("fadd", f.load(terms.type, address), terms), address)
+def _larger(f: Function, a: Value, b: Value) -> Value:
+    """NaN if either is."""
+    truths = vector(int(a.type[1:].partition(" ")[0]), "i1")
+    wins = f.binary("or", f.emit(truths, f"fcmp ogt {b}, {a.name}"), f.emit(truths, f"fcmp uno {b}, {b.name}"))
+    return f.select(wins, b, a)
 
 
-def accumulate(f: Function, buffer: Word, sums: Word, step: Word, count: Word, size: int, *, vectors: bool) -> None:
-    """Add each term to its own accumulator."""
+def fold_into(f: Function, address: Word, terms: Value, largest: bool = False) -> None:
+    held = f.load(terms.type, address)
+    f.store(_larger(f, held, terms) if largest else f.binary("fadd", held, terms), address)
+
+
+def accumulate(f: Function, buffer: Word, sums: Word, step: Word | None, count: Word, size: int, largest: bool) -> None:
+    """Fold each term into its own accumulator. Without a `step` those are neighbours."""
     index = f.variable(0)
-    for lanes in (16, 4, 1) if vectors else (1,):
+    for lanes in (1,) if step else (16, 4, 1):
         with f.steps(index, count, lanes):
-            _add_to(f, sums + index * (WORD if vectors else step), _terms(f, buffer, index, size, lanes))
+            fold_into(f, sums + index * (step or WORD), _terms(f, buffer, index, size, lanes), largest)
 
 
 def add_up(f: Function, buffer: Word, total: Word, count: Word, size: int) -> None:
@@ -89,4 +97,30 @@ def add_up(f: Function, buffer: Word, total: Word, count: Word, size: int) -> No
             lanes //= 2
             low, high = (f.shuffle(partial, partial, range(first, first + lanes)) for first in (0, lanes))
             partial = f.binary("fadd", low, high)
-    _add_to(f, total, partial)
+    fold_into(f, total, partial)
+
+
+def largest_of(f: Function, buffer: Word, peak: Word, count: Word, size: int) -> None:
+    """Fold all terms into one maximum. NaNs are looked for on the side, which leaves one instruction a vector."""
+    index, lanes, element = f.variable(0), 2 * _SUM_LANES, "float" if size == 4 else "double"
+    partial = Value(vector(lanes, element), f"splat ({element} 0xFFF0000000000000)")
+
+    def greater(a: Value, b: Value) -> Value:
+        return f.select(f.emit(vector(lanes, "i1"), f"fcmp ogt {a}, {b.name}"), a, b)
+
+    nans = f.variable(0)
+    for narrower in (8, 1, 0):
+        cell, seen = Cell(f, partial), Cell(f, Value(vector(lanes, f"i{8 * size}"), "zeroinitializer"))
+        with f.steps(index, count, lanes):
+            terms = f.load(partial.type, buffer + index * size)
+            cell.put(greater(terms, cell.get()))
+            is_nan = f.emit(vector(lanes, "i1"), f"fcmp uno {terms}, {terms.name}")
+            seen.put(f.binary("or", seen.get(), f.cast("sext", is_nan, seen.get().type)))
+        any_nan = f.cast("bitcast", f.emit(vector(lanes, "i1"), f"icmp slt {seen.get()}, zeroinitializer"), f"i{lanes}")
+        nans.add(f.word(f"zext {any_nan} to i64"))
+        partial = cell.get()
+        while narrower and lanes > narrower:
+            lanes //= 2
+            partial = greater(*(f.shuffle(partial, partial, range(first, first + lanes)) for first in (0, lanes)))
+    result = f.select(nans.equals(0), partial, Value(partial.type, f"splat ({element} 0x7FF8000000000000)"))
+    fold_into(f, peak, f.cast("fpext", result, vector(1, "double")), largest=True)

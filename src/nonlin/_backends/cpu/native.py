@@ -7,8 +7,11 @@ from functools import cache
 from typing import TypeVar
 
 from nonlin._backends.cpu import jit
+from nonlin._backends.cpu.accumulators import accumulators_text
+from nonlin._backends.cpu.blocks import blocks_text
+from nonlin._backends.cpu.draws import draw_text
 from nonlin._backends.cpu.entry import entry_text
-from nonlin._backends.cpu.runtime import add_rows_text, runtime_text
+from nonlin._backends.cpu.runtime import runtime_text
 
 T = TypeVar("T")
 _METH_FASTCALL = 0x80
@@ -45,8 +48,18 @@ def launcher(offset: int = 0) -> Callable[..., None]:
 
 
 @cache
-def row_adder() -> jit.Code:
-    return jit.Code(add_rows_text(jit.host()))
+def accumulator_functions() -> jit.Code:
+    return jit.Code(accumulators_text(jit.host()))
+
+
+@cache
+def block_runner() -> jit.Code:
+    return jit.Code(blocks_text(jit.host()))
+
+
+@cache
+def generator() -> jit.Code:
+    return jit.Code(draw_text(jit.host()))
 
 
 class Words:

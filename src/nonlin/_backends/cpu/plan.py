@@ -7,17 +7,18 @@ from functools import cache
 from math import prod
 from typing import Any, Protocol
 
-from nonlin._backends.cpu.entry import FIRST_STEP
+from nonlin._backends.cpu.entry import FIRST_STEP, PRIVATE_AFTER
 from nonlin._backends.cpu.native import Words, launcher
 from nonlin._backends.cpu.routing import tiled
 from nonlin._backends.cpu.runtime import MAX_SLOTS
 from nonlin._backends.cpu.slabs import SLAB, slabs
-from nonlin._backends.cpu.steps import Place, Step, adding_step, kernel_step
+from nonlin._backends.cpu.staged import Staged
+from nonlin._backends.cpu.steps import Place, Step, filling_step, folding_step, kernel_step
 from nonlin._backends.cpu.writer import WORD
 from nonlin._ir.expr import variable
 from nonlin._kernels.aliasing import Aliasing
 from nonlin._kernels.dtypes import FLOAT64, NUMBER
-from nonlin._kernels.layout import Operand, plan_loops
+from nonlin._kernels.layout import Operand, plan_loops, result_type
 from nonlin._kernels.op import Op
 
 _WORK_WITHOUT_THE_GIL = 100_000  # a few µs. For less, taking it back from another thread would cost far more.
@@ -38,27 +39,33 @@ class Plan:
     __slots__ = ("_launch", "address", "aliasing", "memory", "results", "slabs", "threads")
 
     def __init__(self, op: Op, operands: Sequence[Operand], out: Sequence[Operand] = ()) -> None:
-        loops = tiled(plan_loops(op, operands, out))
-        if (count := len(loops.reads + loops.writes)) > MAX_SLOTS:
-            raise ValueError(f"{op.name}: a kernel has at most {MAX_SLOTS} operands, got {count}")
-        self.results = loops.results
-        self.aliasing = Aliasing(op, [*operands, *out])
-        values = (*operands, *self.results)
-        sums = {access.source: values[access.source].size for access in loops.writes if access.summed}
-
-        largest = max(sums.values(), default=0)
         self.slabs: list[tuple[Plan, Sequence[int], Sequence[int]]] = []
-        if SLAB < largest < prod(loops.sizes) < 32 * largest and self._can_be_sliced(op, out):
+        if op.frame is not None:
+            _check_slots(op, len(operands) + len(op.outputs) + PRIVATE_AFTER + 1)
+            staged = Staged(op, operands, out)
+            self.results, self.aliasing = staged.placement.results, Aliasing(op, [*operands, *out])
+            self._lay_out([*operands, *self.results], staged.steps, staged.shared.size, staged.private.size)
+            return
+
+        loops = tiled(plan_loops(op, operands, out))
+        _check_slots(op, len(loops.reads + loops.writes))
+        self.results, self.aliasing = loops.results, Aliasing(op, [*operands, *out])
+        values = (*operands, *self.results)
+        sums = [values[access.source].size * access.summed for access in loops.writes]
+        if SLAB < max(sums) < prod(loops.sizes) < 32 * max(sums) and self._can_be_sliced(op, out):
             plan = cache(Plan)
             self.slabs = [(plan(*each[:3]), *each[3:]) for each in slabs(op, operands, self.results)]
             return
+        main = kernel_step(op, result_type(op, operands[0].dtype), loops, sums, reused=len(out) == len(self.results))
+        summed = {access.source: values[access.source] for access in loops.writes if access.summed}
+        self._lay_out(values, *_with_totals(main, summed, len(values)))
 
-        main = kernel_step(op, operands[0].dtype, loops, sums, reused=len(out) == len(self.results))
-        steps, accumulators = _with_totals(main, {source: values[source] for source in sums}, len(values))
-        header = [len(values), accumulators, main.work >= _WORK_WITHOUT_THE_GIL, 0]
+    def _lay_out(self, values: Sequence[Operand], steps: Sequence[Step], shared: int, private: int = 0) -> None:
+        header = [len(values), shared, private, sum(step.work for step in steps) >= _WORK_WITHOUT_THE_GIL, 0]
         words = _laid_out([*header, *(each.dtype is NUMBER for each in values)], steps)
         self.memory = (words.values, *(step.code for step in steps))
-        self.address, self.threads, self._launch = words.address, main.threads, launcher()
+        self.address, self._launch = words.address, launcher()
+        self.threads = max((step.threads for step in steps), default=1)
 
     @staticmethod
     def _can_be_sliced(op: Op, out: Sequence[Operand]) -> bool:
@@ -76,11 +83,16 @@ class Plan:
             self._launch(self.address, threads, members, *values)
 
 
+def _check_slots(op: Op, count: int) -> None:
+    if count > MAX_SLOTS:
+        raise ValueError(f"{op.name}: a kernel has at most {MAX_SLOTS} operands, got {count}")
+
+
 def _laid_out(header: list[int], steps: Sequence[Step]) -> Words:
     """In one block, since a program with thousands of lengths keeps a plan for each."""
     block = Words([*header, *(word for step in steps for word in step.words(0, last=True))])
     words = [*header]
-    words[FIRST_STEP] = block.address + WORD * len(header)
+    words[FIRST_STEP] = block.address + WORD * len(header) if steps else 0
     for step in steps:
         words += step.words(block.address + WORD * len(words), last=step is steps[-1])
     block.values[:] = Words(words).values
@@ -101,7 +113,8 @@ def _with_totals(main: Step, summed: Mapping[int, Operand], scratch: int) -> tup
         places[source] = (scratch, size)
         size += rows * result.size * FLOAT64.size
         if rows > 1:
-            steps.append(adding_step(places[source], rows, result.size))
-        rounding = kernel_step(_ROUND, FLOAT64, plan_loops(_ROUND, [result.dense(FLOAT64), result], [result]), {})
+            steps.append(folding_step(places[source], rows, result.size))
+        rounding = kernel_step(_ROUND, FLOAT64, plan_loops(_ROUND, [result.dense(FLOAT64), result], [result]), [0])
         steps.append(_moved(rounding, {0: places[source], 2: (source, 0)}))
-    return [_moved(main, places), *steps], size
+    clearing = [filling_step((scratch, 0), size // FLOAT64.size)] if size else []
+    return [*clearing, _moved(main, places), *steps], size

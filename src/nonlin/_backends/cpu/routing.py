@@ -48,12 +48,15 @@ def tiled(loops: Loops) -> Loops:
 
 def _way(access: Access, sizes: Shape, *, packed: bool, written: bool) -> Way:
     size, step = dtypes.FLOAT64.size if access.summed else access.dtype.size, access.strides[-1]
+    is_flat = prod(sizes) == 1 or all(each == size * prod(sizes[k + 1 :]) for k, each in enumerate(access.strides))
+    if access.seed is not None:
+        return Way.STREAM if is_flat else Way.DRAWN
     if not access.summed:
         if access.dtype is dtypes.MASK:
             return Way.BITS
         if not written and not any(access.strides):
             return Way.FIXED
-        if prod(sizes) == 1 or all(each == size * prod(sizes[k + 1 :]) for k, each in enumerate(access.strides)):
+        if is_flat:
             return Way.FLAT
         if packed and not written and not any(access.strides[:-1]) and 0 < sizes[-1] <= BLOCK:
             return Way.CYCLE
@@ -74,7 +77,7 @@ def _packs_rows(loops: Loops) -> bool:
         return True
     ways = {_way(each, loops.sizes, packed=True, written=False) for each in loops.reads}
     ways |= {_way(each, loops.sizes, packed=True, written=True) for each in loops.writes if not each.summed}
-    return Way.CYCLE in ways and ways <= {Way.CYCLE, Way.FLAT, Way.FIXED, Way.BITS}
+    return Way.CYCLE in ways and ways <= {Way.CYCLE, Way.FLAT, Way.FIXED, Way.BITS, Way.STREAM}
 
 
 def route(loops: Loops, compute: DType) -> Routing:
@@ -86,7 +89,6 @@ def route(loops: Loops, compute: DType) -> Routing:
         reads.append(Port(access.dtype, uniform=way is Way.FIXED or (way is Way.ROW and not access.strides[-1])))
     for access in loops.writes:
         writes.append(Port(compute if access.summed else access.dtype))
-        routes.append(
-            Route(_way(access, loops.sizes, packed=packed, written=True), writes[-1].dtype.size, True, access.summed)
-        )
+        way = _way(access, loops.sizes, packed=packed, written=True)
+        routes.append(Route(way, writes[-1].dtype.size, True, access.summed, access.largest))
     return Routing(packed, tuple(routes), tuple(reads), tuple(writes))

@@ -14,9 +14,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from nonlin._backends.cpu.target import Target
-from nonlin._backends.cpu.writer import WORD, Function, Module, Value, Word, vector
+from nonlin._backends.cpu.writer import WORD, Function, Module, Value, Word
 
-ARITY = 5  # of a step's function: slots, start, stop, geometry, task. A kernel ignores the last two.
+ARITY = 6  # of a step's function: slots, start, stop, geometry, task, thread. A kernel ignores the last three.
 MAX_TASKS = 256
 MAX_SLOTS = 200
 _THREADED, _NEXT, _SLOT_COUNT, _SOURCES = range(5, 9)  # the later words of a step
@@ -93,7 +93,7 @@ def _work(module: Module) -> Function:
             f.leave_if(_atomic_load(f, claim).differs(0), taken)
             f.leave_if(_exchange(f, claim, 1).differs(0), taken)
         start = task * chunk
-        f.call(function, job[_SLOTS], start, (start + chunk).at_most(elements), geometry, task)
+        f.call(function, job[_SLOTS], start, (start + chunk).at_most(elements), geometry, task, thread)
     return f
 
 
@@ -176,18 +176,3 @@ def runtime_text(target: Target) -> str:
     _launch(module, work, _openmp_member(module, work))
     _serve(module)
     return module.text()
-
-
-def add_rows_text(target: Target) -> str:
-    """A step's function, which adds the later rows of a dense float64 matrix to its first, in order. Its elements are
-    the columns, and its geometry is the matrix's shape."""
-    f = Module(target).function("add_rows", ARITY)
-    slots, start, stop, shape, _ = f.args
-    first, rows, columns = slots[0], shape[0], shape[1]
-    with f.steps(row := f.variable(1), rows):
-        terms, column = first + row * columns * WORD, f.variable(start)
-        for lanes in (8, 1):
-            with f.steps(column, stop, lanes):
-                a, b = (f.load(vector(lanes, "double"), base + column * WORD) for base in (first, terms))
-                f.store(f.binary("fadd", a, b), first + column * WORD)
-    return f.module.text()

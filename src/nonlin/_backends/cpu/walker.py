@@ -11,7 +11,7 @@ from contextlib import contextmanager, nullcontext
 from enum import Enum
 from typing import NamedTuple
 
-from nonlin._backends.cpu import moves
+from nonlin._backends.cpu import draws, moves
 from nonlin._backends.cpu.runtime import ARITY
 from nonlin._backends.cpu.target import Target
 from nonlin._backends.cpu.writer import WORD, Module, Variable, Word
@@ -31,6 +31,8 @@ class Way(Enum):
     ALTERNATE = "every other element along each row, read through a buffer"
     COLUMNS = "transposed, in tiles whose blocks are whole rows: gathered a column at a time"
     STRIDED = "any other step, through a buffer"
+    STREAM = "draws that follow each other over the whole loop nest, made in a buffer"
+    DRAWN = "any other draws, made a row at a time"
 
 
 class Route(NamedTuple):
@@ -38,10 +40,11 @@ class Route(NamedTuple):
     size: int  # bytes of an element as the kernel sees it
     written: bool = False
     summed: bool = False  # the buffer is added to float64 accumulators, which take this way
+    largest: bool = False  # and keep a maximum instead
 
     @property
     def buffered(self) -> bool:
-        return self.way in (Way.COPY, Way.FILL, Way.ALTERNATE, Way.COLUMNS, Way.STRIDED)
+        return self.way in (Way.COPY, Way.FILL, Way.ALTERNATE, Way.COLUMNS, Way.STRIDED, Way.STREAM, Way.DRAWN)
 
     @property
     def tracked(self) -> bool:
@@ -49,7 +52,10 @@ class Route(NamedTuple):
 
 
 def geometry(kernel: int, sizes: Sequence[int], strides: Sequence[Sequence[int]], shares: Sequence[int]) -> list[int]:
-    """The words that a walker reads. `shares` has, for each operand, the bytes between two tasks' accumulators."""
+    """The words that a walker reads. `shares` has, for each operand, the bytes between two tasks' accumulators.
+
+    With draws, the generator's address follows these words, and the seed's follows the operands' slots.
+    """
     return [kernel, *sizes, *(stride for each in strides for stride in each), *shares]
 
 
@@ -101,18 +107,22 @@ class _Walker:
     def __init__(self, routes: Sequence[Route], rank: int, packed: bool, target: Target) -> None:
         self.routes, self.packed = routes, packed
         self.f = f = Module(target).function("walk", ARITY)
-        slots, _, _, words, task = f.args
+        slots, _, _, words, task, _ = f.args
         self.kernel, self.sizes = words[0], [words[1 + axis] for axis in range(rank)]
         self.strides = [[words[1 + rank * (k + 1) + axis] for axis in range(rank)] for k in range(len(routes))]
         shares = 1 + rank * (len(routes) + 1)
         self.bases = [slots[k] + task * words[shares + k] for k in range(len(routes))]
-        # A fill may run one chunk past the end of its block.
-        self.buffers = {k: f.buffer(BLOCK * each.size + moves.CHUNK) for k, each in enumerate(routes) if each.buffered}
+        self.draw = lambda *arguments: f.call(words[shares + len(routes)], slots[len(routes)], *arguments)
+        # Fills and draws may run past the ends of their block.
+        slack = max(moves.CHUNK, draws.SLACK)
+        self.buffers = {
+            k: f.buffer(BLOCK * each.size + 2 * slack) + slack for k, each in enumerate(routes) if each.buffered
+        }
 
     def write(self) -> str:
         f, (_, start, stop, *_), routes = self.f, self.f.args, self.routes
         slots, position = f.buffer(WORD * len(routes)), f.variable(start)
-        gathered = [k for k in self.buffers if not routes[k].written]
+        gathered = [k for k in self.buffers if not routes[k].written and routes[k].way is not Way.STREAM]
         scattered = [k for k in self.buffers if routes[k].written]
         ahead = _Cursor(self, [k for k, route in enumerate(routes) if route.way is Way.ROW or k in gathered], start)
         behind = _Cursor(self, scattered, start)
@@ -133,13 +143,15 @@ class _Walker:
                     slots[k] = cycles[k] + position % self.sizes[-1] * route.size
                 elif route.way in (Way.FLAT, Way.BITS):
                     slots[k] = self.bases[k] + (position * route.size if route.way is Way.FLAT else position // 8)
+                elif route.way is Way.STREAM:
+                    self.draw(self.buffers[k], self.bases[k] // route.size + position, 1, count)
                 elif route.way is Way.COLUMNS:
                     self.gather_columns(k, ahead.address(k), count // self.sizes[-1])
             if gathered or not self.packed:
                 with self.runs(ahead, count) as (done, length, rows):
                     for k in gathered:
                         self.gather(k, self.rows(k, ahead, done, length, rows), length)
-            f.call(self.kernel, slots, 0, count, 0, 0)
+            f.call(self.kernel, slots, 0, count, 0, 0, 0)
             if scattered:
                 with self.runs(behind, count) as (done, length, rows):
                     for k in scattered:
@@ -195,6 +207,8 @@ class _Walker:
             with rows() as (source, buffer):
                 if way is Way.FILL:
                     moves.fill(f, source, buffer, length, size)
+                elif way is Way.DRAWN:
+                    self.draw(buffer, source // size, self.strides[k][-1] // size, length)
                 elif way is Way.ALTERNATE:
                     moves.alternate(f, source, buffer, length, size)
                 else:
@@ -207,7 +221,7 @@ class _Walker:
             moves.move(f, source + column * across, down, target, self.sizes[-1] * size, rows, size)
 
     def scatter(self, k: int, rows: moves.Rows, length: Word) -> None:
-        f, (way, size, _, summed) = self.f, self.routes[k]
+        f, (way, size, _, summed, largest) = self.f, self.routes[k]
         if way is Way.COPY and not summed:
             moves.copy(f, rows, length * size, size, backward=True)
             return
@@ -215,9 +229,10 @@ class _Walker:
             if not summed:
                 moves.move(f, buffer, size, target, self.strides[k][-1], length, size)
             elif way is Way.FILL:
-                moves.add_up(f, buffer, target, length, size)
+                (moves.largest_of if largest else moves.add_up)(f, buffer, target, length, size)
             else:
-                moves.accumulate(f, buffer, target, self.strides[k][-1], length, size, vectors=way is Way.COPY)
+                step = None if way is Way.COPY else self.strides[k][-1]
+                moves.accumulate(f, buffer, target, step, length, size, largest)
 
 
 def walker_text(routes: Sequence[Route], rank: int, packed: bool, target: Target) -> str:

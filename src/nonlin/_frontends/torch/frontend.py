@@ -9,14 +9,23 @@ import torch
 
 from nonlin._frontends.base import Frontend, Function, Site, keeps_integers, led_by_floats
 from nonlin._frontends.shortcuts import Lines, answer, listed
-from nonlin._frontends.torch import batching, checks, dispatcher, keeping, nested, private, transforms
-from nonlin._frontends.torch.context import are_plain, is_exporting, is_plain, may_have_tangents, needing_grad
+from nonlin._frontends.torch import batching, checks, dispatcher, keeping, nested, private, shapes, transforms
+from nonlin._frontends.torch.context import (
+    PLAIN_TYPES,
+    are_plain,
+    is_exporting,
+    is_plain,
+    may_have_tangents,
+    needing_grad,
+)
 from nonlin._frontends.torch.execute import copied, execute, spared
 from nonlin._frontends.torch.guards import Decision, Prepared, named, with_addresses
 from nonlin._frontends.torch.launching import add_kernel
-from nonlin._frontends.torch.library import element_type, shape_of
+from nonlin._frontends.torch.library import device_of, element_type, shape_of
 from nonlin._frontends.torch.recording import ANCHOR, Kept, record_of
+from nonlin._kernels.dtypes import FLOAT32
 from nonlin._kernels.integers import needs_an_array
+from nonlin._kernels.layout import Operand
 from nonlin._kernels.op import Op, derived
 from nonlin._kernels.saving import Scheme
 
@@ -182,6 +191,7 @@ def _apart_from_x(site: Site, values: Sequence[Any]) -> list[Any]:
 
 class TorchFrontend(Frontend):
     name = "PyTorch tensors"
+    has_frames = True
 
     def adopt(self, value: Any, like: Any, label: str) -> Any:
         if not isinstance(value, int | float | list | tuple | np.generic):
@@ -212,6 +222,34 @@ class TorchFrontend(Frontend):
 
     def stack(self, entries: Sequence[Any], model: Any) -> Any:
         return torch.stack([*entries])
+
+    def is_one(self, size: Any) -> bool:
+        return shapes.surely(size == 1)
+
+    def can_seed(self, op: Op, args: Sequence[Any]) -> bool:
+        """The shards of a DTensor would all draw alike, and an exported program has no kernels."""
+        tensors = [arg for arg in args if isinstance(arg, Tensor)]
+        are_dense = all(
+            (type(each) in PLAIN_TYPES or private.is_symbolic(each)) and not each.is_nested for each in tensors
+        )
+        return are_dense and not (is_exporting() or keeps_integers(op, args[0]))
+
+    def seed(self, args: Sequence[Any]) -> Any:
+        return torch.randint(2**63 - 1, (), device=device_of(args))
+
+    def axis_order(self, array: Any) -> Sequence[int]:
+        return shapes.axis_order(Operand(FLOAT32, tuple(array.shape), array.stride()), array.ndim)
+
+    def layout(self, array: Any) -> Any:
+        return shape_of(array), array.stride(), is_exporting()
+
+    def before_update(self, array: Any, label: str) -> Any:
+        if not isinstance(array, Tensor) or not array.is_floating_point() or array.requires_grad:
+            raise TypeError(f"{label} is updated in place, so it must be a tensor of floats that needs no gradient")
+        return array.clone()
+
+    def update(self, array: Any, value: Any) -> None:
+        array.copy_(value.detach())
 
     def uniform(self, op: Op, x: Any, low: Any, high: Any) -> Any:
         element_type(op, 0, x.dtype)

@@ -13,6 +13,8 @@ from nonlin._frontends.torch.library import operand_of
 from nonlin._frontends.torch.recording import Kept
 from nonlin._kernels import saving
 from nonlin._kernels.dtypes import NUMBER
+from nonlin._kernels.frames import span_of
+from nonlin._kernels.layout import Operand, loop_strides
 from nonlin._kernels.op import Op
 from nonlin._kernels.saving import Scheme, Weight
 
@@ -30,16 +32,23 @@ def smallest(site: Site, values: Sequence[Any], args: Sequence[Any], wrt: tuple[
         dtype, share = operand_of(op, position, arg).dtype, _share(op, position, arg, whole)
         is_free = share < 1 and isinstance(values[site.inputs[position]], torch.nn.Parameter)
         weights.append(Weight(dtype if arg.ndim else NUMBER, 0 if is_free else share * dtype.size))
-    return saving.smallest(op, wrt, tuple(weights), operand_of(op, 0, args[0]).dtype)
+    shares = tuple(0.5 ** min(_places(size), _LEAST_SHARE) for size in whole) if op.frame else ()
+    return saving.smallest(op, wrt, tuple(weights), operand_of(op, 0, args[0]).dtype, shares)
+
+
+def _places(size: Any) -> int:
+    return max(size.bit_length() - 1, 0) if isinstance(size, int) else _LEAST_SHARE
 
 
 def _share(op: Op, position: int, tensor: torch.Tensor, whole: Sequence[Any]) -> float:
     """About how many elements it has in memory for each of the result's."""
-    own = dict(enumerate(zip(tensor.shape, tensor.stride(), strict=True), len(whole) - tensor.ndim))
-    places = 0
-    for axis, size in enumerate(whole):
-        if axis not in own or shapes.surely(own[axis][0] == 1) or shapes.surely(own[axis][1] == 0):
-            places += max(size.bit_length() - 1, 0) if isinstance(size, int) else _LEAST_SHARE
+    strides = (0,) * (len(whole) - tensor.ndim) + tensor.stride()
+    moving = {axis for axis, size in enumerate(tensor.shape, len(whole) - tensor.ndim) if not shapes.surely(size == 1)}
+    if op.frame is not None:
+        view = op.frame.inputs[position]
+        strides = loop_strides(Operand(NUMBER, (), tensor.stride()), view, (1,) * len(whole))
+        moving = set(span_of(view))
+    places = sum(_places(size) for k, size in enumerate(whole) if k not in moving or shapes.surely(strides[k] == 0))
     return len(op.pieces(position)) * 0.5 ** min(places, _LEAST_SHARE)
 
 

@@ -8,6 +8,7 @@ import torch
 
 from nonlin._kernels import dtypes
 from nonlin._kernels.dtypes import DType
+from nonlin._kernels.framing import SEED
 from nonlin._kernels.layout import NUMBER, Operand, check_boolean, result_type
 from nonlin._kernels.op import Op
 
@@ -23,7 +24,10 @@ def element_type(op: Op, position: int, dtype: torch.dtype) -> DType:
         return dtypes.MASK
     found = DTYPES.get(dtype)
     is_boolean = found is dtypes.BOOL and (position > 0 or (not op.reals and 0 in op.booleans))
-    if found is not None and (found.kind == "float" or is_boolean or (op.integers and found in dtypes.INTEGERS)):
+    is_seed = found is not None and position < len(op.inputs) and op.inputs[position] is SEED
+    if found is not None and (
+        found.kind == "float" or is_boolean or is_seed or (op.integers and found in dtypes.INTEGERS)
+    ):
         check_boolean(op, position, found)
         return found
     name = op.names[position] if position < len(op.inputs) else "out"

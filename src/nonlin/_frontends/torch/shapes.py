@@ -10,6 +10,7 @@ import torch
 from nonlin._frontends.torch import private
 from nonlin._frontends.torch.library import TORCH_DTYPES, operand_of, shape_of
 from nonlin._kernels import dtypes, layout
+from nonlin._kernels.frames import shape_in
 from nonlin._kernels.layout import Operand
 from nonlin._kernels.op import Op
 
@@ -53,6 +54,11 @@ def broadcast_shape(op: Op, args: Sequence[Any]) -> Shape:
     if _is_concrete(shapes):
         return layout.broadcast_shape(op, shapes)
     pieces = {k: _piece(op, k, shape) for k, shape in enumerate(shapes) if not op.inputs[k].is_condition}
+    if op.frame is not None:
+        sizes = op.frame.sizes([*pieces.values()])
+        for k, view in enumerate(op.frame.inputs):
+            _require_shape(pieces[k], shape_in(view, sizes), f"{op.name}: {op.names[k]} must have shape")
+        return sizes
     whole = tuple(torch.broadcast_shapes(*(shape for k, shape in pieces.items() if k not in op.unbroadcast)))
     for k in op.unbroadcast:
         _require_shape(pieces[k], whole, f"{op.name}: {op.names[k]} must have the output's shape")
@@ -73,11 +79,13 @@ def check_out(op: Op, out: Tensor, result: Tensor) -> None:
 
 def result_shape(op: Op, index: int, args: Sequence[Any], whole: Shape) -> Shape:
     like, axis = op.like[index], op.output_axis(index)
-    if like is not None:
+    if op.frame is not None:
+        whole = shape_in(op.frame.outputs[index], whole)
+    elif like is not None:
         return shape_of(args[like])
     if axis is None:
         return whole
-    axis = axis % len(shape_of(args[0])) - len(shape_of(args[0]))
+    axis = axis if axis < 0 else axis - len(shape_of(args[0]))
     return _resized(whole, axis, 2 * whole[axis])
 
 
@@ -107,7 +115,7 @@ def empty_results(op: Op, args: Sequence[Any], device: torch.device) -> list[Ten
         if op.outputs[index].is_condition:
             results.append(torch.empty((prod(whole) + 7) // 8, dtype=TORCH_DTYPES[dtypes.MASK], device=device))
             continue
-        model, shape = operands[like or 0], result_shape(op, index, args, whole)
+        model, shape = layout.model_for(op, index, operands), result_shape(op, index, args, whole)
         own = TORCH_DTYPES[op.own_type(index) or dtype if like is None else layout.output_type(op, dtype, model.dtype)]
         results.append(torch.empty_permuted(shape, axis_order(model, len(shape)), dtype=own, device=device))
     return results

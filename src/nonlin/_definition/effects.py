@@ -1,0 +1,92 @@
+"""What a call does beside computing its results: it draws random numbers, and it updates running statistics."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from nonlin._definition.formula import Variant
+from nonlin._frontends.base import Frontend
+from nonlin._ir import primitives
+from nonlin._ir.expr import FALSE, Expr
+from nonlin._ir.walk import inputs_of, substitute
+from nonlin._kernels.op import Op, derived
+
+
+@derived
+def _serves_below_zero(op: Op, position: int) -> bool:
+    """Whether only elements whose first argument is at most 0 read this input, as with rrelu's slopes."""
+    return op.inputs[position] not in set(inputs_of(substitute(op.outputs, {op.inputs[0] <= 0: FALSE})))
+
+
+def _draw_positions(variant: Variant) -> range:
+    return range(len(variant.op.inputs) - len(variant.draws), len(variant.op.inputs))
+
+
+def is_seeded(variant: Variant, frontend: Frontend, args: Sequence[Any]) -> bool:
+    """Whether the kernel draws. Otherwise the array library does, as it must for rrelu to have PyTorch's slopes."""
+    op, arguments = variant.op, set(variant.op.inputs[: _draw_positions(variant).start])
+    for bounds in variant.draws:
+        if not all(bound.op == "const" or bound in arguments for bound in bounds):
+            raise TypeError(f"{op.name}: the bounds of m.uniform must be numbers or arguments, got expressions")
+    return not all(_serves_below_zero(op, k) for k in _draw_positions(variant)) and frontend.can_seed(op, args)
+
+
+@derived
+def with_updates(op: Op, updates: tuple[tuple[int, Expr], ...]) -> Op:
+    """The new value of each of those inputs is a further output."""
+    added = tuple(primitives.stop(value) for _, value in updates)
+    return (
+        replace(op, outputs=op.outputs + added, like=(*op.like, *(position for position, _ in updates)))
+        if added
+        else op
+    )
+
+
+class Effects(NamedTuple):
+    """It holds no array, so a route may keep it."""
+
+    frontend: Frontend
+    variant: Variant
+    op: Op
+    is_seeded: bool
+
+    def run(self, given: Sequence[Any], out: Sequence[Any] = (), save: str | None = None, inplace: bool = False) -> Any:
+        """The formula's results. Nothing is updated unless all else has succeeded."""
+        frontend, op, args, updates = self.frontend, self.op, list(given), self.variant.updates
+        for position, _ in updates:  # autodiff may keep what the op is given
+            args[position] = frontend.before_update(given[position], f"{op.name}: {op.names[position]}")
+        args += [frontend.seed(args)] if self.is_seeded else self._draws(args)
+        count = len(self.variant.op.outputs)
+        if out:
+            results = frontend.apply(op, args, [*out, *(frontend.before_update(given[k], "") for k, _ in updates)])
+        else:
+            results = frontend.activate(op, args, save, inplace)
+        for (position, _), value in zip(updates, results[count:], strict=True):
+            frontend.update(given[position], value)
+        return results[:count]
+
+    def _draws(self, args: Sequence[Any]) -> list[Any]:
+        from nonlin._frontends import requirements  # it imports a backend, which `import nonlin` does without
+
+        op, draws = self.variant.op, []
+        known: dict[Expr, Any] = dict(zip(op.inputs, args, strict=False))
+        if self.variant.draws:
+            requirements.check(op, args, wide=True, library=None)
+        for position, bounds in enumerate(self.variant.draws, len(args)):
+            low, high = (known[bound] if bound in known else float(bound.attr) for bound in bounds)
+            draw = self.frontend.negative_slopes if _serves_below_zero(op, position) else self.frontend.uniform
+            draws.append(draw(op, self._model(args, position), low, high))
+        return draws
+
+    def _model(self, args: Sequence[Any], position: int) -> Any:
+        """An argument with the shape of a draw."""
+        if (frame := self.op.frame) is None:
+            return args[0]
+        for arg, view, packed in zip(args, frame.inputs, self.op.axes, strict=False):
+            if view == frame.inputs[position] and packed is None and not isinstance(arg, int | float):
+                return arg
+        raise TypeError(
+            f"{self.op.name}: with these {self.frontend.name}, what is dropped must have the shape of an argument"
+        )
