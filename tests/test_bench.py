@@ -9,7 +9,8 @@ import torch
 import nonlin
 from nonlin._cli import main
 from nonlin._cli.bench import contenders, timing
-from nonlin._cli.bench.session import disagreement
+from nonlin._cli.bench.layers import LAYERS
+from nonlin._cli.bench.session import disagreement, layer_disagreement
 from nonlin._cli.bench.workloads import COMPOSED, workloads
 
 IN_ONNX_RUNTIME = """celu elu gelu gelu_tanh hardshrink hardsigmoid hardswish leaky_relu mish quick_gelu relu selu
@@ -40,6 +41,41 @@ def test_every_peer_computes_what_nonlin_does(workload):
                 assert run is None, name
             else:
                 assert disagreement(ours, run(), "float32") is None, name
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [pytest.param(each, marks=() if "_add_" in each.name else pytest.mark.long) for each in LAYERS],
+    ids=lambda each: each.name,
+)
+def test_pytorch_computes_the_same_layer(layer):
+    problem = contenders.Problem(layer, *layer.arrays(2**14, "float32"), True, "cpu", 1)
+    statistics = problem.tensors[problem.differentiated : -1]
+    before = [each.clone() for each in statistics]
+    ours = contenders.nonlin_on_tensors(problem)["nonlin"]()
+    assert not any(map(torch.equal, statistics, before))
+    theirs = contenders.pytorch(problem)()
+    assert len(ours) == 1 + layer.inputs + layer.weights
+    assert layer_disagreement(ours, theirs, "float32", layer.is_random) is None
+    assert "gradient differs" in layer_disagreement(ours, [*theirs[:-1], 1.2 * theirs[-1]], "float32", layer.is_random)
+    if not layer.is_random:
+        assert layer_disagreement(ours, contenders.nonlin_on_arrays(problem)["nonlin"](), "float32", False) is None
+
+
+def test_layers_have_the_shapes_and_layouts_of_models():
+    shapes = {each.name: each.shape(2**21) for each in LAYERS}
+    assert (shapes["rms_norm"], shapes["batch_norm"]) == ((2048, 1024), (8, 64, 64, 64))
+    assert all(np.prod(each.shape(size)) == size for each in LAYERS for size in (2, 100, 2**10, 3 * 2**12, 2**26))
+    (last,) = (each for each in LAYERS if each.channels_last)
+    x, *_, g = contenders.Problem(last, *last.arrays(2**14, "bfloat16"), True, "cpu", 1).tensors
+    assert all(each.is_contiguous(memory_format=torch.channels_last) and not each.is_contiguous() for each in (x, g))
+
+
+def test_layers_are_timed_with_backward_in_two_types(capsys):
+    main(["bench", "softmax", "--sizes", "2^10", "--peers", "pytorch", "numpy", "--rounds", "1", "--json"])
+    rows = json.loads(capsys.readouterr().out)["rows"]
+    assert [(row["dtype"], row["mode"]) for row in rows] == [(t, "forward+backward") for t in ("float32", "bfloat16")]
+    assert all(row["microseconds"].keys() == {"nonlin", "copy", "pytorch"} for row in rows)
 
 
 def test_json_has_a_row_for_each_size_and_pass(capsys):

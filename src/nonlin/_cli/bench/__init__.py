@@ -18,10 +18,14 @@ def _size(text: str) -> int:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("functions", nargs="*", metavar="NAME", help="catalog entries, or gelu_tanh (default: all)")
+    parser.epilog = (
+        "`nonlin bench layers` times the norms, softmax and dropout, alone and fused; each row's name works as a NAME. "
+        "For these the defaults are 2^21 elements, float32 and bfloat16, forward+backward, and pytorch and compile."
+    )
+    add("functions", nargs="*", metavar="NAME", help="catalog entries, gelu_tanh or layers (default: the catalog)")
     add("--sizes", nargs="+", type=_size, metavar="N", help="elements (default: 2^10 2^16 2^20 2^24; on a GPU 2^26)")
-    add("--dtype", nargs="+", default=["float32"], choices=["float32", "float64", "float16", "bfloat16"])
-    add("--modes", nargs="+", default=MODES, choices=MODES)
+    add("--dtype", nargs="+", choices=["float32", "float64", "float16", "bfloat16"])
+    add("--modes", nargs="+", choices=MODES)
     add("--peers", nargs="*", choices=PEERS, help="default: those installed; on the CPU, compile only when named")
     add("--device", default="cpu", help="cpu, cuda or cuda:N")
     add("--threads", type=_size, help="default: all allowed cores")

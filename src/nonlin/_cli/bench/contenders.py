@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import importlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 import nonlin
+from nonlin._cli.bench.layers import Layer
 from nonlin._cli.bench.workloads import Operations, Workload
 
 Run = Callable[[], Sequence[Any]]
@@ -19,7 +21,7 @@ Run = Callable[[], Sequence[Any]]
 
 @dataclass
 class Problem:
-    workload: Workload
+    workload: Workload | Layer
     arrays: list[Any]
     g: Any
     backward: bool
@@ -35,36 +37,52 @@ class Problem:
         words = [torch.from_numpy(each.view(f"i{each.itemsize}")) for each in (*self.arrays, self.g)]
         return [each.view(dtype).to(self.device, copy=True) for each in words]
 
+    @property
+    def differentiated(self) -> int:
+        """How many of the arrays have a gradient. Running statistics, which come last, have none."""
+        return len(self.arrays) - (self.workload.statistics if isinstance(self.workload, Layer) else 0)
+
+    @property
+    def ours(self) -> tuple[nonlin.Activation, Mapping[str, Any]]:
+        """nonlin's function of the arrays, and its other arguments."""
+        if isinstance(workload := self.workload, Layer):
+            return workload.function(self.arrays[0].shape[1]), {}
+        return nonlin.catalog()[workload.entry or workload.name], workload.numbers
+
     def through_autograd(self, f: Callable[..., Any]) -> Run:
         import torch
 
         *inputs, g = self.tensors
         if not self.backward:
             return lambda: (f(*inputs),)
-        leaves = [each.detach().requires_grad_() for each in inputs]
-        return lambda: (y := f(*leaves), *torch.autograd.grad(y, leaves, g))
+        leaves = [each.detach().requires_grad_() for each in inputs[: self.differentiated]]
+        inputs[: len(leaves)] = leaves
+        return lambda: (y := f(*inputs), *torch.autograd.grad(y, leaves, g))
 
 
 def nonlin_on_tensors(problem: Problem) -> dict[str, Run]:
     import torch
 
-    f, (*inputs, g) = problem.workload.call(), problem.tensors
-    out, numbers = torch.empty_like(g), problem.workload.numbers
-    runs = {"nonlin": problem.through_autograd(f), "copy": lambda: (out.copy_(g),)}
+    (f, numbers), (*inputs, g) = problem.ours, problem.tensors
+    out = torch.empty_like(g)
+    source = g if g.ndim == inputs[0].ndim else inputs[0]
+    target = out if source is g else torch.empty_like(source)
+    call = (lambda *arrays: f(*arrays, **numbers)) if numbers else f
+    runs = {"nonlin": problem.through_autograd(call), "copy": lambda: (target.copy_(source),)}
     if not problem.backward:
-        into = nonlin.catalog()[problem.workload.entry or problem.workload.name]
-        runs["nonlin out="] = lambda: (into(*inputs, out=out, **numbers),)
+        runs["nonlin out="] = lambda: (f(*inputs, out=out, **numbers),)
     return runs
 
 
 def nonlin_on_arrays(problem: Problem) -> dict[str, Run]:
-    workload, arrays, g, out = problem.workload, problem.arrays, problem.g, np.empty_like(problem.g)
-    f, numbers = nonlin.catalog()[workload.entry or workload.name], workload.numbers
-    wrt = f._formula.names[: len(arrays)]
+    (f, numbers), arrays, g, out = problem.ours, problem.arrays, problem.g, np.empty_like(problem.g)
+    wrt = f._formula.names[: problem.differentiated]
+    source = g if g.ndim == arrays[0].ndim else arrays[0]
+    target = out if source is g else np.empty_like(source)
 
     def copy() -> Sequence[Any]:
-        out[...] = g
-        return (out,)
+        target[...] = source
+        return (target,)
 
     if problem.backward:
         return {"nonlin": lambda: (f(*arrays, **numbers), *f.grad(g, *arrays, wrt=wrt, **numbers)), "copy": copy}
@@ -72,28 +90,31 @@ def nonlin_on_arrays(problem: Problem) -> dict[str, Run]:
     return {"nonlin": lambda: (f(*arrays, **numbers),), "copy": copy, **into}
 
 
-def _pytorch_function(name: str) -> Callable[..., Any]:
+def _pytorch_function(problem: Problem) -> Callable[..., Any]:
     import torch
     from torch.nn import functional
 
+    if isinstance(problem.workload, Layer):
+        library = SimpleNamespace(**vars(functional), logsumexp=torch.logsumexp)
+        return problem.workload.written(library, problem.arrays[0].shape[1])
     own = {
         "gelu_tanh": partial(functional.gelu, approximate="tanh"),
         "threshold": lambda x: functional.threshold(x, 0.5, -1.0),
         "sigmoid": torch.sigmoid,
         "tanh": torch.tanh,
     }
-    return getattr(Operations(own, functional, torch), name)  # type: ignore[no-any-return, arg-type]
+    return getattr(Operations(own, functional, torch), problem.workload.name)  # type: ignore[no-any-return, arg-type]
 
 
 def pytorch(problem: Problem) -> Run:
-    return problem.through_autograd(_pytorch_function(problem.workload.name))
+    return problem.through_autograd(_pytorch_function(problem))
 
 
 def compile(problem: Problem) -> Run:
     import torch
 
     torch.compiler.reset()  # each problem would otherwise count against one function's limit of recompilations
-    f = _pytorch_function(problem.workload.name)
+    f = _pytorch_function(problem)
     return problem.through_autograd(torch.compile(lambda *inputs: f(*inputs), dynamic=False))
 
 

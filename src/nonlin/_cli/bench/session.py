@@ -5,8 +5,9 @@ import importlib.util
 import itertools
 import platform
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +16,23 @@ import numpy as np
 import nonlin
 from nonlin._backends.cpu import jit
 from nonlin._backends.cpu.availability import can_compile
-from nonlin._cli.bench import contenders, report, timing
+from nonlin._cli.bench import MODES, contenders, report, timing
 from nonlin._cli.bench.contenders import PEERS, Problem
-from nonlin._cli.bench.workloads import workloads
+from nonlin._cli.bench.layers import Layer
+from nonlin._cli.bench.workloads import chosen
 from nonlin._extras import optional
 
 # Relative to the largest result. Peers round every intermediate of a composed form to the dtype.
 _AGREEMENT = {"float64": 1e-6, "float32": 1e-4, "float16": 2e-2, "bfloat16": 6e-2}
 _COMPARED = 1 << 17  # elements, which include every value of the repeating input
+_HAVE_LAYERS = ("pytorch", "compile")
 
 
-def _peers(args: argparse.Namespace) -> list[str]:
+def _peers(args: argparse.Namespace, only_layers: bool) -> list[str]:
     installed = [name for name, (_, modules) in PEERS.items() if all(map(importlib.util.find_spec, modules))]
     usable = installed if args.device == "cpu" else ["pytorch", "compile"]
+    if args.peers is None and only_layers:
+        return [name for name in usable if name in _HAVE_LAYERS]
     if args.peers is None:
         return [name for name in usable if name != "compile" or args.device != "cpu"]
     for name in args.peers:
@@ -53,6 +58,17 @@ def disagreement(ours: Sequence[Any], theirs: Sequence[Any], dtype: str) -> str 
     return None
 
 
+def layer_disagreement(ours: Sequence[Any], theirs: Sequence[Any], dtype: str, is_random: bool) -> str | None:
+    """By the norm of the difference, since one element across a kink shows in a weight's whole gradient. Draws differ,
+    so for those only the norms themselves can agree, within their scatter."""
+    for index, (a, b) in enumerate(zip(map(_sample, ours), map(_sample, theirs), strict=True)):
+        gap = abs(np.linalg.norm(a) - np.linalg.norm(b)) if is_random else np.linalg.norm(a - b)
+        allowed = (0.2 if dtype.endswith("16") else 0.01) + is_random * 3 / np.sqrt(a.size)
+        if not gap <= allowed * np.linalg.norm(a):
+            return f"its {'gradient' if index else 'output'} differs from nonlin's by {gap / np.linalg.norm(a):.0%}"
+    return None
+
+
 def measure(
     problem: Problem, peers: Sequence[str], rounds: int, clock: timing.Clock, *, on_tensors: bool
 ) -> dict[str, Any]:
@@ -60,10 +76,14 @@ def measure(
     ours, dropped = runs["nonlin"](), {}
     for run in runs.values():
         run()
+    differs: Callable[..., str | None] = disagreement
+    if isinstance(problem.workload, Layer):
+        differs = partial(layer_disagreement, is_random=problem.workload.is_random)
+        peers = [name for name in peers if name in _HAVE_LAYERS]
     for name in peers:
         try:
             peer = PEERS[name][0](problem)
-            reason = peer and disagreement(ours, peer(), problem.g.dtype.name)
+            reason = peer and differs(ours, peer(), problem.g.dtype.name)
         except Exception as error:  # a peer that lacks a dtype, or a compiler, fails in a way of its own
             peer, reason = None, f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:120]}"
         if reason:
@@ -96,26 +116,32 @@ def _prepare_gpu(device: str, sizes: Sequence[int]) -> str:
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    chosen, on_cpu = workloads(args.functions), args.device == "cpu"
-    sizes = args.sizes or ([2**10, 2**16, 2**20, 2**24] if on_cpu else [2**26])
+    workloads, on_cpu = chosen(args.functions), args.device == "cpu"
+    layers = [each for each in workloads if isinstance(each, Layer)]
+    only_layers = len(layers) == len(workloads)
+    sizes = args.sizes or ([2**26] if not on_cpu else [2**21] if only_layers else [2**10, 2**16, 2**20, 2**24])
+    dtypes = args.dtype or (["float32", "bfloat16"] if only_layers else ["float32"])
+    modes = args.modes or (MODES[1:] if only_layers else MODES)
     if on_cpu:
         hardware = f"{processor()} ({f'{jit.host().cpu}, {jit.host().name}' if can_compile() else 'portable backend'})"
     else:
         hardware = _prepare_gpu(args.device, sizes)
-    peers, threads = _peers(args), args.threads or nonlin.get_num_threads()
+    peers, threads = _peers(args, only_layers), args.threads or nonlin.get_num_threads()
     on_tensors = not on_cpu or "pytorch" in peers or "compile" in peers
+    if MODES[1] in modes and any(each.is_random for each in layers):  # only autograd differentiates a draw
+        on_tensors = bool(optional("torch", "torch", "bench with dropout's gradient"))
     clock = timing.host_clock if on_cpu else timing.device_clock
     timing.steady_the_allocator()
     nonlin.set_num_threads(threads)
     if on_tensors:
         importlib.import_module("torch").set_num_threads(threads)
 
-    rows, cells = [], list(itertools.product(args.dtype, chosen, sizes))
+    rows, cells = [], list(itertools.product(dtypes, workloads, sizes))
     for dtype, workload, size in report.progress(
         cells, lambda cell: f"{cell[1].name} {cell[0]} {report.count(cell[2])}"
     ):
         arrays, g = workload.arrays(size, dtype)
-        for mode in args.modes:
+        for mode in modes:
             problem = Problem(workload, arrays, g, mode != "forward", args.device, threads)
             with np.errstate(all="ignore"):
                 measured = measure(problem, peers, args.rounds, clock, on_tensors=on_tensors)

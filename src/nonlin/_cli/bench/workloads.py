@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 
 import nonlin
-from nonlin._frontends.numpy_library import numpy_dtype
-from nonlin._kernels.dtypes import BY_NAME
+from nonlin._cli.bench.inputs import drawn
+from nonlin._cli.bench.layers import LAYERS, Layer
+
+T = TypeVar("T")
 
 CHANNELS = 32
 
@@ -21,21 +24,11 @@ class Workload:
     inputs: int = 1
     entry: str = ""  # in the catalog, if its name is another
 
-    def call(self) -> Callable[..., Any]:
-        """nonlin's function of the arrays."""
-        f, numbers = nonlin.catalog()[self.entry or self.name], self.numbers
-        return (lambda *arrays: f(*arrays, **numbers)) if numbers else f
-
     def arrays(self, size: int, dtype: str) -> tuple[list[Any], Any]:
         """The inputs and learned parameters, and the output's gradient, which has `size` elements."""
         shape = (1, CHANNELS, size // CHANNELS) if size % CHANNELS == 0 else (1, 1, size)
         rng = np.random.default_rng(0)
-
-        def draw(shape: tuple[int, ...]) -> Any:
-            """Repeats, which keeps a large draw quick. No value is on a kink, where libraries differ."""
-            pool = (2 * rng.standard_normal(100_003, np.float32)).astype(numpy_dtype(BY_NAME[dtype]))
-            return np.resize(pool[pool.astype(np.float32) % 0.5 != 0], shape)
-
+        draw = partial(drawn, rng, dtype=dtype)
         data = [draw((*shape[:2], 2 * shape[2]) if self.name == "glu" else shape) for _ in range(self.inputs)]
         channels = shape[1:2] if self.name == "prelu" else (shape[1], 1)
         return data + [np.full(channels, value, data[0].dtype) for value in self.learned.values()], draw(shape)
@@ -53,12 +46,23 @@ _SPECIAL = [
 ]
 
 
+def _named(name: str, known: Mapping[str, T]) -> T:
+    if name not in known:
+        raise ValueError(f"bench: a function must be one of {', '.join(sorted(known))}, got {name!r}")
+    return known[name]
+
+
 def workloads(names: Sequence[str]) -> list[Workload]:
+    """Of the catalog, by default all."""
     known = {name: Workload(name) for name in nonlin.catalog()} | {each.name: each for each in _SPECIAL}
-    for name in names:
-        if name not in known:
-            raise ValueError(f"bench: a function must be one of {', '.join(sorted(known))}, got {name!r}")
-    return [known[name] for name in names or sorted(known)]
+    return [_named(name, known) for name in names or sorted(known)]
+
+
+def chosen(names: Sequence[str]) -> list[Workload | Layer]:
+    """By default the catalog. "layers" stands for all of those."""
+    every: list[Workload | Layer] = [*workloads([]), *LAYERS]
+    known = {each.name: [each] for each in every} | {"layers": every[-len(LAYERS) :]}
+    return [each for name in names for each in _named(name, known)] or every[: -len(LAYERS)]
 
 
 # Each takes the library's operations, as `Operations` below, and the workload's arrays.
