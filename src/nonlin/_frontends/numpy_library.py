@@ -38,5 +38,9 @@ class NumPyLibrary(Library):
     def sum(self, array: Any, axes: tuple[int, ...], shape: tuple[Any, ...]) -> Any:
         return np.sum(array, axes, dtype=np.float64).reshape(shape)
 
+    def total(self, array: Any, axes: tuple[int, ...]) -> Any:
+        """Along any axis but the fastest, NumPy adds one term after the other."""
+        return np.sum(array, axes, dtype=np.float64, keepdims=True).astype(array.dtype)
+
 
 NUMPY = NumPyLibrary(np)

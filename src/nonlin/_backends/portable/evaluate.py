@@ -8,10 +8,14 @@ from typing import Any, NamedTuple
 
 from nonlin._backends.portable.expand import expand
 from nonlin._backends.portable.library import Library, shape_of
+from nonlin._backends.portable.loops import Loops
+from nonlin._backends.portable.statistics import steadied
 from nonlin._ir.expr import Expr, Number
 from nonlin._ir.walk import INPUTS, evaluated_arguments, topological
 from nonlin._kernels import dtypes
 from nonlin._kernels.dtypes import DType
+from nonlin._kernels.frames import Spans
+from nonlin._kernels.framing import SEED
 from nonlin._kernels.integers import as_bound, for_integers, limits
 from nonlin._kernels.layout import Operand, output_type, result_type
 from nonlin._kernels.op import Op, derived, parts
@@ -32,8 +36,11 @@ def _whole(value: Number) -> Number:
 class _Steps:
     """Expressions, expanded for a compute type and put in order."""
 
-    def __init__(self, roots: Sequence[Expr], compute: DType, result: DType, lacks: frozenset[str]) -> None:
+    def __init__(
+        self, roots: Sequence[Expr], compute: DType, result: DType, lacks: frozenset[str], spans: Spans | None = None
+    ) -> None:
         self._compute, self._result = compute, result
+        roots = roots if spans is None else steadied(roots, refine=compute is dtypes.FLOAT32)
         real = compute.kind == "float"
         accuracy = precision.FLOAT64 if compute is dtypes.FLOAT64 else precision.FLOAT32
         accuracy = replace(accuracy, has_spare_bits=result is not compute)
@@ -43,16 +50,31 @@ class _Steps:
         self._constants = {expr: rounded(expr.attr) for expr in self._order if expr.op == "const"}
         self._last_reader = {arg: expr for expr in self._order for arg in evaluated_arguments(expr)}
         self._last_reader |= {root: root for root in self._roots}
+        looping = [expr for expr in self._order if expr.op.startswith("loop_")]
+        self._spans = {} if spans is None else {expr: spans[expr.args[0] if expr.args else expr] for expr in looping}
 
-    def run(self, inputs: Mapping[Expr, Any], library: Library) -> list[Any]:
+    def run(self, inputs: Mapping[Expr, Any], library: Library, loops: Loops | None = None) -> list[Any]:
         values: dict[Expr, Any] = {}
         for expr in self._order:
             args = evaluated_arguments(expr)
-            values[expr] = inputs[expr] if expr.op in INPUTS else self._step(expr, [values[a] for a in args], library)
+            if expr.op in INPUTS:
+                values[expr] = inputs[expr]
+            elif loops and expr in self._spans:
+                values[expr] = self._over(loops, expr, [values[arg] for arg in args])
+            else:
+                values[expr] = self._step(expr, [values[arg] for arg in args], library)
             for arg in args:
                 if self._last_reader[arg] is expr:
                     values.pop(arg, None)  # an eager library can then free it
         return [values[root] for root in self._roots]
+
+    def _over(self, loops: Loops, expr: Expr, args: Sequence[Any]) -> Any:
+        match expr.op:
+            case "loop_count":
+                return loops.library.size_as(loops.count(expr.attr), self._compute)
+            case "loop_random":
+                return loops.library.cast(loops.draws(args[0], self._spans[expr], *expr.attr), self._compute)
+        return (loops.sum if expr.op == "loop_sum" else loops.max)(args[0], self._spans[expr], frozenset(expr.attr))
 
     def _step(self, expr: Expr, args: Sequence[Any], library: Library) -> Any:
         match expr.op:
@@ -76,7 +98,7 @@ class _Steps:
 
 @derived
 def _steps(op: Op, roots: tuple[Expr, ...], compute: DType, result: DType, lacks: frozenset[str]) -> _Steps:
-    return _Steps(roots, compute, result, lacks)
+    return _Steps(roots, compute, result, lacks, op.frame and op.spans)
 
 
 class Interpreter(NamedTuple):
@@ -86,10 +108,12 @@ class Interpreter(NamedTuple):
     library: Library
     compute: DType
     result: DType
+    loops: Loops | None
 
     def __call__(self, roots: tuple[Expr, ...], inputs: Mapping[Expr, Any]) -> list[Any]:
         """Each value has the shape to which the inputs that it reads broadcast."""
-        return _steps(self.op, roots, self.compute, self.result, self.library.lacks).run(inputs, self.library)
+        steps = _steps(self.op, roots, self.compute, self.result, self.library.lacks)
+        return steps.run(inputs, self.library, self.loops)
 
 
 def _as_bounds(array: Any, dtype: DType, library: Library) -> Any:
@@ -114,10 +138,12 @@ class Evaluation:
 
     def __init__(self, op: Op, args: Sequence[Any], library: Library) -> None:
         self._op, self._args, self._library = op, args, library
-        self._shape, self._result = library.broadcast_shape(op, args), result_type(op, self._dtype_at(0))
+        self._loops = Loops(op.frame, library.loop_sizes(op, args), library) if op.frame else None
+        self._shape: Any = None if op.frame else library.broadcast_shape(op, args)
+        self._result = result_type(op, self._dtype_at(0))
         self._compute = dtypes.compute_type(self._result, high=op.high)
         self.roots = tuple(part for output in op.outputs for part in parts(output))
-        self.values = Interpreter(op, library, self._compute, self._result)
+        self.values = Interpreter(op, library, self._compute, self._result, self._loops)
 
     def _dtype_at(self, position: int) -> DType:
         arg = self._args[position]
@@ -126,16 +152,18 @@ class Evaluation:
         return arg.dtype if isinstance(arg, Operand) else self._library.dtype_of(arg)
 
     def inputs(self, positions: Iterable[int]) -> dict[Expr, Any]:
-        """These arguments in the compute type, with a packed one as its halves."""
+        """These arguments in the compute type, with a packed one as its halves, and over the loops of any frame."""
         op, inputs = self._op, dict[Expr, Any]()
         for position in positions:
             value, axis = self._args[position], op.axes[position]
             if self._compute.kind != "float":
                 is_number = isinstance(value, int | float)
                 value = as_bound(value, self._compute) if is_number else _as_bounds(value, self._compute, self._library)
-            if not op.inputs[position].is_condition:
+            if not (op.inputs[position].is_condition or op.inputs[position] is SEED):
                 value = self._library.cast(value, self._compute)
             pieces = [value] if axis is None else self._library.halves(value, axis)
+            if loops := self._loops:
+                pieces = [loops.viewed(piece, loops.frame.inputs[position]) for piece in pieces]
             inputs.update(zip(op.pieces(position), pieces, strict=True))
         return inputs
 
@@ -143,15 +171,23 @@ class Evaluation:
         """The values of `roots`, broadcast, packed, summed and rounded."""
         op, library, remaining, results = self._op, self._library, iter(values), []
         for index, (output, like) in enumerate(zip(op.outputs, op.like, strict=True)):
-            pieces = [library.broadcast(next(remaining), self._shape) for _ in parts(output)]
+            pieces = [self._whole(next(remaining), index) for _ in parts(output)]
             value, axis = pieces[0], op.output_axis(index)
             if axis is not None:
                 value = library.join(pieces, axis if axis < 0 else axis - len(shape_of(self._args[0])))
-            if like is not None:
+            if like is not None and op.frame is None:
                 value = library.sum_like(value, self._args[like])
             dtype = self._result if like is None else output_type(op, self._result, self._dtype_at(like))
-            results.append(value if output.is_condition else library.cast(value, op.own_type(index) or dtype))
+            if op.frame and op.own_type(index) is dtypes.FLOAT64:
+                results.append(library.kept(value))
+            else:
+                results.append(value if output.is_condition else library.cast(value, op.own_type(index) or dtype))
         return results
+
+    def _whole(self, value: Any, index: int) -> Any:
+        if loops := self._loops:
+            return loops.placed(value, loops.frame.outputs[index])
+        return self._library.broadcast(value, self._shape)
 
 
 def evaluate(op: Op, args: Sequence[Any], library: Library) -> list[Any]:

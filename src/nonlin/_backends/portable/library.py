@@ -1,10 +1,11 @@
 """What the portable backend needs of an array library."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-from nonlin._kernels.dtypes import DType
+from nonlin._kernels.dtypes import FLOAT64, DType
 from nonlin._kernels.layout import broadcast_shape
 from nonlin._kernels.op import Op
 
@@ -64,6 +65,43 @@ class Library(ABC):
     def sum(self, array: Any, axes: tuple[int, ...], shape: tuple[Any, ...]) -> Any:
         """The sum over `axes`, reshaped."""
         return self.xp.reshape(self.xp.sum(array, axes), shape)
+
+    # For ops with a frame
+
+    def loop_sizes(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
+        return tuple(self.broadcast_shape(op, args))
+
+    def sizes(self, array: Any) -> Sequence[Any]:
+        """Its shape, in the form that `reshape` and `expand` take."""
+        return shape_of(array)
+
+    def size_as(self, size: Any, dtype: DType) -> Any:
+        return self.cast(size, dtype)
+
+    def reshape(self, array: Any, shape: Sequence[Any]) -> Any:
+        return self.xp.reshape(array, tuple(shape))
+
+    def permute(self, array: Any, axes: Sequence[int]) -> Any:
+        return self.xp.transpose(array, axes)
+
+    def expand(self, array: Any, shape: Sequence[Any]) -> Any:
+        return self.broadcast(array, tuple(shape))
+
+    def total(self, array: Any, axes: tuple[int, ...]) -> Any:
+        """The sum over axes that stay with size 1, in the array's dtype."""
+        return self.xp.sum(array, axes, keepdims=True)
+
+    def peak(self, array: Any, axes: tuple[int, ...]) -> Any:
+        """The maximum likewise: NaN if any element is, and −inf if there are none."""
+        return self.xp.max(array, axes, keepdims=True, initial=-math.inf)
+
+    def kept(self, statistic: Any) -> Any:
+        """As the backward pass gets it: in float64, if there is such a type."""
+        return self.cast(statistic, FLOAT64)
+
+    def indices(self, count: int) -> Any:
+        """0, 1, … as int64. Only a library whose front end gives seeds needs it."""
+        return self.xp.arange(count, dtype="int64")
 
 
 def upper_half_mask(size: int) -> int:

@@ -1,7 +1,7 @@
 """Run an op with PyTorch's own operations, for the devices and tensor subclasses that have no compiled kernel."""
 
 from collections.abc import Sequence
-from math import prod
+from math import inf, prod
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from nonlin._frontends.torch import shapes
 from nonlin._frontends.torch.library import DTYPES, TORCH_DTYPES, device_of, operand_of, shape_of
 from nonlin._kernels import dtypes
 from nonlin._kernels.dtypes import DType
+from nonlin._kernels.layout import model_for
 from nonlin._kernels.op import Op
 
 Tensor = torch.Tensor
@@ -57,6 +58,29 @@ class TorchLibrary(Library):
     def sum_like(self, array: Any, model: Any) -> Any:
         return array if shapes.same(shape_of(array), shape_of(model)) else array.sum_to_size(shape_of(model))
 
+    def size_as(self, size: Any, dtype: DType) -> Any:
+        return torch.scalar_tensor(size, dtype=TORCH_DTYPES[dtype], device=self._device)
+
+    def permute(self, array: Any, axes: Sequence[int]) -> Any:
+        return array.permute(axes)
+
+    def total(self, array: Any, axes: tuple[int, ...]) -> Any:
+        return array.sum(axes, keepdim=True)
+
+    def peak(self, array: Any, axes: tuple[int, ...]) -> Any:
+        if any(shapes.surely(shape_of(array)[axis] == 0) for axis in axes):
+            return self.total(array, axes) - inf
+        return array.amax(axes, keepdim=True)
+
+    def kept(self, statistic: Any) -> Any:
+        try:
+            return super().kept(statistic)
+        except (TypeError, RuntimeError):  # as MPS and some of Intel's GPUs refuse float64
+            return statistic
+
+    def indices(self, count: int) -> Any:
+        return torch.arange(count, device=self._device)
+
 
 CPU_LIBRARY = TorchLibrary(torch.device("cpu"))
 
@@ -84,8 +108,8 @@ def run(op: Op, args: Sequence[Any]) -> list[Tensor]:
     """The results are laid out as a kernel's are, and share no memory with the arguments or with each other."""
     operands = [operand_of(op, position, arg) for position, arg in enumerate(args)]
     values, results = evaluate(op, with_boolean_masks(op, args), TorchLibrary(device_of(args))), []
-    for value, output, like in zip(values, op.outputs, op.like, strict=True):
-        order = shapes.axis_order(operands[like or 0], value.ndim)
+    for index, (value, output) in enumerate(zip(values, op.outputs, strict=True)):
+        order = shapes.axis_order(model_for(op, index, operands), value.ndim)
         if output.is_condition:
             results.append(_packed(value, order))
         else:
