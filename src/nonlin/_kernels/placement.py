@@ -6,7 +6,7 @@ import struct
 from collections.abc import Callable, Sequence
 from math import prod
 
-from nonlin._kernels import dtypes, stages
+from nonlin._kernels import stages
 from nonlin._kernels.dtypes import FLOAT32, FLOAT64, NUMBER, DType
 from nonlin._kernels.frames import Span, span_of
 from nonlin._kernels.layout import (
@@ -48,8 +48,7 @@ class Placement:
 
     def stages(self, *, apart: bool = False, carry: bool = False) -> Sequence[Stage]:
         wide = tuple(position for position, each in enumerate(self._operands) if each.dtype is FLOAT64)
-        compute = dtypes.compute_type(self.result, high=self.op.high)
-        return stages.stages(self.op, compute, wide, Options(self.together, apart, carry))
+        return stages.stages(self.op, self.result, wide, Options(self.together, apart, carry))
 
     def accuracy(self, all_stages: Sequence[Stage], stage: Stage) -> DType:
         """The dtype whose polynomials a stage uses. All large stages use the same, so that they agree on each value."""
@@ -77,7 +76,7 @@ class Placement:
         if array.role == "draw":
             seed, stream, loops = array.key
             offset = stream * STREAM * FLOAT32.size
-            return Access(self._zero, FLOAT32, offset, self.dense_strides(loops, FLOAT32), seed=seed)
+            return Access(self._zero, FLOAT32, offset, self.dense_strides(loops, FLOAT32), is_own=True, seed=seed)
         index, half = array.key
         if array.role == "input":
             source, operand, view, packed = index, self._operands[index], self.frame.inputs[index], self.op.axes[index]
@@ -92,7 +91,7 @@ class Placement:
     ) -> Loops:
         """Those of a stage, or of its part in a block of these sizes."""
         writes = [
-            access(array)._replace(summed=array.fold is not None, largest=array.fold == "loop_max")
+            access(array)._replace(summed=array.fold is not None, largest=array.fold == "loop_max", rough=array.rough)
             for array in stage.writes
         ]
         order = [loop for loop in self.order if loop in stage.span]

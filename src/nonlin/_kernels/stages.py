@@ -16,7 +16,7 @@ from nonlin._ir import primitives
 from nonlin._ir.expr import Expr, node, real, select, variable
 from nonlin._ir.reductions import FOLDS
 from nonlin._ir.walk import INPUTS, inputs_of, post_order, rebuild, substitute, topological, transform, values_only
-from nonlin._kernels.dtypes import FLOAT32, FLOAT64, DType
+from nonlin._kernels.dtypes import FLOAT32, FLOAT64, DType, compute_type
 from nonlin._kernels.frames import Span, span_of
 from nonlin._kernels.fusion import closed
 from nonlin._kernels.op import Op, derived, parts
@@ -27,6 +27,7 @@ _CHEAP = frozenset({
     "const", "truth", "add", "sub", "mul", "fma", "neg", "abs", "select", "times", "times_plus", "floor", "round",
     "wide", "stored", "lt", "le", "eq", "ne", "and", "or", "not", "signbit", *INPUTS,
 })  # fmt: skip
+_EXACT = INPUTS | {"const", "select", "add", "sub", "neg", "stored"}  # terms of what may be a mean far from 0
 
 
 class Array(NamedTuple):
@@ -38,6 +39,7 @@ class Array(NamedTuple):
     span: Span
     dtype: DType | None = None  # of a temporary or a draw
     fold: str | None = None  # "loop_sum" or "loop_max", into float64 accumulators
+    rough: bool = False  # a sum of rounded terms, which loses little if a few are added in the compute type first
 
 
 class Stage(NamedTuple):
@@ -88,9 +90,10 @@ def _with_nested_sums(roots: Sequence[Expr], together: Span) -> list[Expr]:
 
 
 class _Stager:
-    def __init__(self, op: Op, compute: DType, wide_inputs: tuple[int, ...], options: Options) -> None:
+    def __init__(self, op: Op, result: DType, wide_inputs: tuple[int, ...], options: Options) -> None:
         assert op.frame is not None
-        self.op, self.frame, self.spans, self.compute, self.options = op, op.frame, op.spans, compute, options
+        self.op, self.frame, self.spans, self.result, self.options = op, op.frame, op.spans, result, options
+        self.compute = compute_type(result, high=op.high)
         self.arrays: dict[Expr, Array] = {}  # by the leaf through which each is read
         self.jobs: dict[Array, _Job] = {}
         self.leaves: dict[tuple[Expr, bool], Expr] = {}  # by what each holds, and whether that is rounded
@@ -141,7 +144,7 @@ class _Stager:
                 return self.hoisted(expr) != 0 if expr.is_condition else self.hoisted(expr)
             if expr.op in _LEAVES:
                 return self.leaf(expr)
-            if expr.op == "sub" and self.compute is FLOAT32 and is_hoisted(b := expr.args[1]) and b in self.summed:
+            if expr.op == "sub" and self.result is self.compute is FLOAT32 and is_hoisted(b := expr.args[1]) and b in self.summed:
                 # A mean may be far larger than the deviations from it, so it is taken off as two floats.
                 high = primitives.rounded(b, FLOAT32.name)
                 return args[0] - args[1] - self.hoisted(select(abs(high) < math.inf, b - high, 0))
@@ -154,7 +157,9 @@ class _Stager:
         return leaf
 
     def temporary(self, value: Expr, loops: Span, span: Span, dtype: DType, fold: str | None = None) -> Expr:
-        self.waiting.append((value, loops, array := Array("temporary", len(self.arrays), span, dtype, fold)))
+        terms = topological([value], lambda expr: expr.args[1:] if expr.op == "select" else ())
+        rough = fold == "loop_sum" and (self.result.size == 2 or any(each.op not in _EXACT for each in terms))
+        self.waiting.append((value, loops, array := Array("temporary", len(self.arrays), span, dtype, fold, rough)))
         return self.named(array)
 
     def hoisted(self, expr: Expr) -> Expr:
@@ -243,9 +248,9 @@ class _Stager:
 
 
 @derived
-def stages(op: Op, compute: DType, wide_inputs: tuple[int, ...], options: Options) -> tuple[Stage, ...]:
+def stages(op: Op, result: DType, wide_inputs: tuple[int, ...], options: Options) -> tuple[Stage, ...]:
     """In the order in which they run. `wide_inputs` are the positions of the float64 arrays."""
-    stager = _Stager(op, compute, wide_inputs, options)
+    stager = _Stager(op, result, wide_inputs, options)
     groups = stager.grouped()
     if options.carry:
         wanted = stager.worth_carrying()

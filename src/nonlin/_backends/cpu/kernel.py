@@ -5,22 +5,26 @@
 The main loop does a tile of several vectors at a time with the program's usual form. A tile that holds a rare value,
 and whatever is left after the last whole tile, go one vector at a time through the general form, which gives the same
 bits. The last, partial vector differs only in its loads and stores. A very long program has no tiles.
+
+A kernel with rows is `kernel(slots, 0, length, strides, rows)`, and moves each slot by its stride for the next row.
 """
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import partial, reduce
 from typing import NamedTuple
 
+from nonlin._backends.cpu import folds, moves
 from nonlin._backends.cpu.parts import PART, in_parts
 from nonlin._backends.cpu.runtime import ARITY
 from nonlin._backends.cpu.target import Target
 from nonlin._backends.cpu.vectors import Vectors, element_type
-from nonlin._backends.cpu.writer import WORD, Cell, Module, Value, Word, mangled, vector
+from nonlin._backends.cpu.writer import WORD, Cell, Module, Value, Variable, Word, mangled, vector
 from nonlin._ir.expr import Expr
 from nonlin._ir.walk import INPUTS, evaluated_arguments, length, topological
-from nonlin._kernels.dtypes import BFLOAT16, FLOAT32, MASK, NUMBER, DType
+from nonlin._kernels.dtypes import BFLOAT16, BOOL, FLOAT32, FLOAT64, MASK, NUMBER, DType
 from nonlin._kernels.program import LONG, Program
 
+_CACHE_LINE = 64
 _BYPASS_ALIGNMENT = 16  # all that NumPy gives
 _FEW_RESULTS = 4  # a tile of more has too few registers
 
@@ -33,6 +37,9 @@ class Port(NamedTuple):
     dtype: DType
     uniform: bool = False  # one value for the whole run
     bypass: bool = False  # written past the cache, if its address allows
+    fold: folds.Kind | None = None  # into float64 accumulators: one if it is uniform, or else one for each element
+    is_own: bool = False  # a NaN in it has no payload
+    ahead: bool = False  # it is only fetched into the cache
 
 
 def operations(roots: Sequence[Expr], known: Container[Expr] = ()) -> list[Expr]:
@@ -54,7 +61,7 @@ def _vectors_per_tile(program: Program, target: Target) -> int:
 
 class _Kernel:
     def __init__(self, program: Program, reads: Sequence[Port], writes: Sequence[Port], target: Target) -> None:
-        self.target = target
+        self.target, self.reads, self.writes = target, reads, writes
         self.f = f = Module(target).function("kernel", ARITY)
         self.lanes = target.lanes(program.compute.size)
         self.v = Vectors(f, self.lanes, program.compute, program.result)
@@ -64,23 +71,27 @@ class _Kernel:
         self.has_tiles = length(program.general) <= LONG
         roundings = {expr.attr for expr in operations(program.general) if expr.op == "stored"}
         self.rounds_to_bfloat16 = BFLOAT16.name in {program.result.name, *(w.dtype.name for w in writes), *roundings}
-        streamed = {port.dtype for port in (*reads, *writes) if not port.uniform}
+        streamed = {port.dtype for port in (*reads, *writes) if port.fold or not (port.uniform or port.ahead)}
         self.only_bfloat16 = streamed == {BFLOAT16} and program.compute is FLOAT32
-        slots = f.args[0]
+        self.ports = dict(zip(program.inputs, reads, strict=False))
+        uniform = {leaf for leaf, port in self.ports.items() if port.uniform}
+        self.program = program.with_rare_zeros(uniform) if self.has_tiles else program
+
+    def start_run(self, slot: Callable[[int], Word]) -> None:
+        """Find the operands, and compute all that is the same for the whole run."""
+        f, reads, writes, program = self.f, self.reads, self.writes, self.program
         self.streams: dict[Expr, tuple[DType, Word]] = {}
         self.invariants: Values = {}
-        for k, (leaf, port) in enumerate(zip(program.inputs, reads, strict=True)):
+        for k, (leaf, port) in enumerate(self.ports.items()):
             if port.uniform:
-                scalar = f.load(element_type(port.dtype), slots + k * WORD if port.dtype is NUMBER else slots[k])
-                self.invariants[leaf] = self.from_memory(f.splat(scalar, self.lanes), port.dtype)
+                scalar = f.load(element_type(port.dtype), f.args[0] + k * WORD if port.dtype is NUMBER else slot(k))
+                self.invariants[leaf] = self.from_memory(f.splat(scalar, self.lanes), port)
             else:
-                self.streams[leaf] = port.dtype, slots[k]
-        self.outputs = [(port.dtype, slots[len(reads) + k]) for k, port in enumerate(writes)]
-        self.bypasses = [
-            self.can_bypass(slots[len(reads) + k]) if port.bypass else None for k, port in enumerate(writes)
-        ]
-        uniform = {leaf for leaf, port in zip(program.inputs, reads, strict=True) if port.uniform}
-        self.program = program = program.with_rare_zeros(uniform) if self.has_tiles else program
+                self.streams[leaf] = port.dtype, slot(k)
+        self.ahead = [(port.dtype, slot(k)) for k, port in enumerate(reads) if port.ahead]
+        self.outputs = [(port.dtype, slot(len(reads) + k)) for k, port in enumerate(writes)]
+        self.bypasses = [self.can_bypass(slot(len(reads) + k)) if port.bypass else None for k, port in enumerate(writes)]
+        self.folds = {k: folds.Fold(self.v, port.fold) for k, port in enumerate(writes) if port.fold and port.uniform}
         for expr in operations([*program.general, *program.usual, program.rare]):
             if not expr.args or (len(self.invariants) < PART and all(arg in self.invariants for arg in expr.args)):
                 self.invariants[expr] = self.v.operation(expr, [self.invariants[arg] for arg in expr.args])
@@ -90,13 +101,37 @@ class _Kernel:
         tests = [(base & _BYPASS_ALIGNMENT - 1).equals(0), *(base.differs(each) for _, each in self.streams.values())]
         return reduce(partial(self.f.binary, "and"), tests)
 
-    def write(self) -> str:
+    def write(self, *, rows: bool) -> str:
+        f, (slots, _, _, strides, count, _) = self.f, self.f.args
+        if rows:
+            with f.steps(row := f.variable(0), count):
+                self.run(lambda k: slots[k] + row * strides[k])
+        else:
+            self.run(slots.__getitem__)
+        if any(self.bypasses):
+            f.intrinsic("void", "x86.sse.sfence")
+        return f.module.text()
+
+    def run(self, slot: Callable[[int], Word]) -> None:
+        self.start_run(slot)
         f, (_, start, stop, *_) = self.f, self.f.args
-        vectors = _vectors_per_tile(self.program, self.target)
-        tile = vectors * self.lanes
         index = f.variable(start)
         always_rare = [self.invariants[each] for each in self.program.rare_conditions if each in self.invariants]
         usual_stop = f.word(f"select {self.any_of(always_rare)}, i64 0, i64 {stop}") if always_rare else stop
+        if any(fold.kind == "rough" for fold in self.folds.values()):
+            with f.loop(lambda: index < stop):
+                end = index + folds.STRETCH
+                self.stretch(index, end.at_most(stop), end.at_most(usual_stop))
+                for fold in self.folds.values():
+                    fold.end_stretch()
+        else:
+            self.stretch(index, stop, usual_stop)
+        for k, fold in self.folds.items():
+            fold.finish(self.outputs[k][1])
+
+    def stretch(self, index: Variable, stop: Word, usual_stop: Word) -> None:
+        f, vectors = self.f, _vectors_per_tile(self.program, self.target)
+        tile = vectors * self.lanes
         with f.loop(lambda: index < stop):
             if self.has_tiles:
                 with f.steps(index, usual_stop, tile) as general:
@@ -105,21 +140,21 @@ class _Kernel:
             with f.loop(lambda: index < end):
                 self.general_vector(index, end - index)
                 index.add(self.lanes)
-        if any(self.bypasses):
-            f.intrinsic("void", "x86.sse.sfence")
-        return f.module.text()
 
     def usual_tile(self, index: Word, vectors: int, general: str) -> None:
         """Everything is loaded and tested before anything is stored, since an output may be an input."""
         f, positions = self.f, [index + k * self.lanes for k in range(vectors)]
         zipped = self.only_bfloat16 and vectors % 2 == 0
         tile = [dict(self.invariants) for _ in positions]
+        for dtype, base in self.ahead:
+            for offset in range(0, vectors * self.lanes * dtype.size, _CACHE_LINE):
+                f.prefetch(self.address(dtype, base, index) + offset)
         for leaf, (dtype, base) in self.streams.items():
             if zipped:
                 words = [f.load(self.v.of("i32"), self.address(dtype, base, at)) for at in positions[::2]]
                 loaded = [value for each in words for value in self.v.unzip(each)]
             else:
-                loaded = [self.from_memory(self.load(dtype, base, at), dtype) for at in positions]
+                loaded = [self.from_memory(self.load(dtype, base, at), self.ports[leaf]) for at in positions]
             for values, value in zip(tile, loaded, strict=True):
                 values[leaf] = value
         if length([self.program.rare]) > PART:  # all at once, since parts keep nothing that they were not asked for
@@ -129,16 +164,39 @@ class _Kernel:
             self.leave_if_rare(tile, general)
         if len(self.outputs) <= _FEW_RESULTS or length(self.program.usual) > PART:
             self.evaluate(self.program.usual, tile)
-        for root, (dtype, base), bypass in zip(self.program.usual, self.outputs, self.bypasses, strict=True):
+        for k, (root, (dtype, base)) in enumerate(zip(self.program.usual, self.outputs, strict=True)):
             self.evaluate([root], tile)  # one of many is stored at once, which frees its registers
             results = [values[root] for values in tile]
+            if k in self.folds:
+                self.folds[k].add(results)
+                continue
+            if self.writes[k].fold:
+                for at, terms in zip(positions, results, strict=True):
+                    self.accumulate(k, terms, at)
+                continue
             if zipped:
                 stored = zip(map(self.v.zip, results[::2], results[1::2]), positions[::2], strict=True)
             elif dtype is MASK:
                 stored = zip([self.whole_mask(results)], positions[:1], strict=True)
+            elif dtype in (BFLOAT16, BOOL) and self.program.compute is FLOAT32:
+                stored = zip([self.v.narrow_together(results, dtype)], positions[:1], strict=True)
             else:
                 stored = zip([self.to_memory(each, dtype) for each in results], positions, strict=True)
-            self.store([(value, self.address(dtype, base, at)) for value, at in stored], bypass)
+            self.store([(value, self.address(dtype, base, at)) for value, at in stored], self.bypasses[k])
+
+    def accumulate(self, k: int, terms: Value, index: Word, count: Word | None = None) -> None:
+        """Fold each term into its own accumulator."""
+        f, base = self.f, self.outputs[k][1]
+        held, terms = self.load(FLOAT64, base, index, count), f.cast("fpext", terms, self.v.of("double"))
+        value = moves.larger(f, held, terms) if self.writes[k].fold == "largest" else f.binary("fadd", held, terms)
+        self.store_vector(value, FLOAT64, self.address(FLOAT64, base, index), count)
+
+    def store_vector(self, value: Value, dtype: DType, address: Word, count: Word | None) -> None:
+        if count is None:
+            self.f.store(value, address)
+        else:
+            arguments = value, self.f.pointer(address), Value("i32", "1"), self.first_lanes(dtype, count)
+            self.f.intrinsic("void", f"masked.store.{mangled(value.type)}.p0", *arguments)
 
     def store(self, stores: Sequence[tuple[Value, Word]], bypass: Value | None) -> None:
         f = self.f
@@ -190,21 +248,30 @@ class _Kernel:
             for cell, stream in zip(loaded, self.streams.values(), strict=True):
                 cell.put(self.load(*stream, index))
         values = dict(self.invariants)
-        for (leaf, (dtype, _)), cell in zip(self.streams.items(), loaded, strict=True):
-            values[leaf] = self.from_memory(cell.get(), dtype)
+        for leaf, cell in zip(self.streams, loaded, strict=True):
+            values[leaf] = self.from_memory(cell.get(), self.ports[leaf])
         self.evaluate(self.program.general, [values])
+        terms = [values[root] for root in self.program.general]
+        for k, fold in self.folds.items():
+            fold.add([f.select(self.first_lanes(FLOAT32, remaining), terms[k], fold.neutral)])
         results = [
-            (self.to_memory(values[root], dtype), dtype, self.address(dtype, base, index))
-            for root, (dtype, base) in zip(self.program.general, self.outputs, strict=True)
+            (self.to_memory(value, dtype), dtype, self.address(dtype, base, index))
+            for value, (dtype, base), port in zip(terms, self.outputs, self.writes, strict=True)
+            if not port.fold
         ]
+
+        def write(count: Word | None) -> None:
+            for result in results:
+                self.store_vector(*result, count)
+            for k, port in enumerate(self.writes):
+                if port.fold and not port.uniform:
+                    self.accumulate(k, terms[k], index, count)
+
         with f.block() as done:
             with f.when(short):
-                for value, dtype, address in results:
-                    arguments = value, f.pointer(address), Value("i32", "1"), self.first_lanes(dtype, remaining)
-                    f.intrinsic("void", f"masked.store.{mangled(value.type)}.p0", *arguments)
+                write(remaining)
                 f.jump(done)
-            for value, _, address in results:
-                f.store(value, address)
+            write(None)
 
     def evaluate(self, roots: Sequence[Expr], tile: Sequence[Values]) -> None:
         order = operations(roots, tile[0])
@@ -219,11 +286,11 @@ class _Kernel:
             for values, result in zip(tile, results, strict=True):
                 values[expr] = result
 
-    def from_memory(self, value: Value, dtype: DType) -> Value:
-        if dtype is MASK:
+    def from_memory(self, value: Value, port: Port) -> Value:
+        if port.dtype is MASK:
             return self.v.unpack_bits(value)
-        widened = self.v.widen(value, dtype)
-        return self.v.without_payload(widened) if self.rounds_to_bfloat16 and dtype is not BFLOAT16 else widened
+        widened, is_clean = self.v.widen(value, port.dtype), port.dtype is BFLOAT16 or port.is_own or port.dtype is BOOL
+        return self.v.without_payload(widened) if self.rounds_to_bfloat16 and not is_clean else widened
 
     def to_memory(self, value: Value, dtype: DType) -> Value:
         return self.f.cast("bitcast", value, self.memory_type(MASK)) if dtype is MASK else self.v.narrow(value, dtype)
@@ -248,5 +315,6 @@ class _Kernel:
         return self.f.intrinsic(type_, f"masked.load.{mangled(type_)}.p0", *arguments, Value(type_, "zeroinitializer"))
 
 
-def kernel_text(program: Program, reads: Sequence[Port], writes: Sequence[Port], target: Target) -> str:
-    return _Kernel(program, reads, writes, target).write()
+def kernel_text(program: Program, reads: Sequence[Port], writes: Sequence[Port], target: Target, rows: bool = False) -> str:
+    """`reads` has a port for each of the program's inputs, then any that are fetched ahead."""
+    return _Kernel(program, reads, writes, target).write(rows=rows)

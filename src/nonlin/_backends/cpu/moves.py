@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 
 from nonlin._backends.cpu.writer import WORD, Cell, Function, Value, Word, vector
 
@@ -64,16 +65,21 @@ def _terms(f: Function, buffer: Word, index: Word, size: int, lanes: int) -> Val
     return f.cast("fpext", loaded, vector(lanes, "double"))
 
 
-def _larger(f: Function, a: Value, b: Value) -> Value:
+def larger(f: Function, a: Value, b: Value) -> Value:
     """NaN if either is."""
-    truths = vector(int(a.type[1:].partition(" ")[0]), "i1")
-    wins = f.binary("or", f.emit(truths, f"fcmp ogt {b}, {a.name}"), f.emit(truths, f"fcmp uno {b}, {b.name}"))
-    return f.select(wins, b, a)
+    return f.select(f.binary("or", f.compare("fcmp ogt", b, a), f.compare("fcmp uno", b, b)), b, a)
+
+
+def halved(f: Function, value: Value, combine: Callable[[Value, Value], Value], lanes: int = 1) -> Value:
+    """Its halves combined, until this many lanes are left."""
+    while (half := value.lanes // 2) >= lanes:
+        value = combine(*(f.shuffle(value, value, range(first, first + half)) for first in (0, half)))
+    return value
 
 
 def fold_into(f: Function, address: Word, terms: Value, largest: bool = False) -> None:
     held = f.load(terms.type, address)
-    f.store(_larger(f, held, terms) if largest else f.binary("fadd", held, terms), address)
+    f.store(larger(f, held, terms) if largest else f.binary("fadd", held, terms), address)
 
 
 def accumulate(f: Function, buffer: Word, sums: Word, step: Word | None, count: Word, size: int, largest: bool) -> None:
@@ -84,43 +90,13 @@ def accumulate(f: Function, buffer: Word, sums: Word, step: Word | None, count: 
             fold_into(f, sums + index * (step or WORD), _terms(f, buffer, index, size, lanes), largest)
 
 
-def add_up(f: Function, buffer: Word, total: Word, count: Word, size: int) -> None:
-    """Add all terms to one accumulator: by lanes, then folded in halves with what is left over."""
-    index, lanes = f.variable(0), _SUM_LANES
-    partial = Value(vector(lanes, "double"), "zeroinitializer")
-    for narrower in (4, 1, 0):
-        cell = Cell(f, partial)
+def add_up(f: Function, buffer: Word, total: Word, count: Word, size: int, largest: bool) -> None:
+    """Fold all terms into one accumulator: by lanes, then in halves with what is left over."""
+    index, combine = f.variable(0), partial(larger, f) if largest else partial(f.binary, "fadd")
+    so_far = Value(vector(_SUM_LANES, "double"), f"splat (double {'0xFFF0000000000000' if largest else 0.0})")
+    for lanes in (_SUM_LANES, 4, 1):
+        cell = Cell(f, halved(f, so_far, combine, lanes))
         with f.steps(index, count, lanes):
-            cell.put(f.binary("fadd", cell.get(), _terms(f, buffer, index, size, lanes)))
-        partial = cell.get()
-        while narrower and lanes > narrower:
-            lanes //= 2
-            low, high = (f.shuffle(partial, partial, range(first, first + lanes)) for first in (0, lanes))
-            partial = f.binary("fadd", low, high)
-    fold_into(f, total, partial)
-
-
-def largest_of(f: Function, buffer: Word, peak: Word, count: Word, size: int) -> None:
-    """Fold all terms into one maximum. NaNs are looked for on the side, which leaves one instruction a vector."""
-    index, lanes, element = f.variable(0), 2 * _SUM_LANES, "float" if size == 4 else "double"
-    partial = Value(vector(lanes, element), f"splat ({element} 0xFFF0000000000000)")
-
-    def greater(a: Value, b: Value) -> Value:
-        return f.select(f.emit(vector(lanes, "i1"), f"fcmp ogt {a}, {b.name}"), a, b)
-
-    nans = f.variable(0)
-    for narrower in (8, 1, 0):
-        cell, seen = Cell(f, partial), Cell(f, Value(vector(lanes, f"i{8 * size}"), "zeroinitializer"))
-        with f.steps(index, count, lanes):
-            terms = f.load(partial.type, buffer + index * size)
-            cell.put(greater(terms, cell.get()))
-            is_nan = f.emit(vector(lanes, "i1"), f"fcmp uno {terms}, {terms.name}")
-            seen.put(f.binary("or", seen.get(), f.cast("sext", is_nan, seen.get().type)))
-        any_nan = f.cast("bitcast", f.emit(vector(lanes, "i1"), f"icmp slt {seen.get()}, zeroinitializer"), f"i{lanes}")
-        nans.add(f.word(f"zext {any_nan} to i64"))
-        partial = cell.get()
-        while narrower and lanes > narrower:
-            lanes //= 2
-            partial = greater(*(f.shuffle(partial, partial, range(first, first + lanes)) for first in (0, lanes)))
-    result = f.select(nans.equals(0), partial, Value(partial.type, f"splat ({element} 0x7FF8000000000000)"))
-    fold_into(f, peak, f.cast("fpext", result, vector(1, "double")), largest=True)
+            cell.put(combine(cell.get(), _terms(f, buffer, index, size, lanes)))
+        so_far = cell.get()
+    fold_into(f, total, so_far, largest)

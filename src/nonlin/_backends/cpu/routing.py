@@ -64,7 +64,7 @@ def _way(access: Access, sizes: Shape, *, packed: bool, written: bool) -> Way:
         return Way.ALTERNATE
     if step not in (0, size):
         return Way.COLUMNS if not written and sizes[-2:] == (_TILE, _TILE) and _is_transposed(access) else Way.STRIDED
-    return Way.ROW if not (packed or access.summed) else Way.COPY if step else Way.FILL
+    return Way.ROW if not packed else Way.COPY if step else Way.FILL
 
 
 def _packs_rows(loops: Loops) -> bool:
@@ -73,7 +73,9 @@ def _packs_rows(loops: Loops) -> bool:
     row = loops.sizes[-1]
     if len(loops.sizes) == 1:
         return False
-    if row < _SHORT_ROW or (row % 32 != 0 and (_has_mask(loops) or row < 4 * _SHORT_ROW)):
+    if row % _TILE == 0 and any(each.summed for each in loops.writes):
+        return False
+    if row < _SHORT_ROW or (row % _TILE != 0 and (_has_mask(loops) or row < 4 * _SHORT_ROW)):
         return True
     ways = {_way(each, loops.sizes, packed=True, written=False) for each in loops.reads}
     ways |= {_way(each, loops.sizes, packed=True, written=True) for each in loops.writes if not each.summed}
@@ -86,9 +88,13 @@ def route(loops: Loops, compute: DType) -> Routing:
     for access in loops.reads:
         way = _way(access, loops.sizes, packed=packed, written=False)
         routes.append(Route(way, access.dtype.size))
-        reads.append(Port(access.dtype, uniform=way is Way.FIXED or (way is Way.ROW and not access.strides[-1])))
+        reads.append(Port(access.dtype, uniform=way is Way.FIXED or (way is Way.ROW and not access.strides[-1]), is_own=access.is_own, ahead=access.ahead))
     for access in loops.writes:
-        writes.append(Port(compute if access.summed else access.dtype))
-        way = _way(access, loops.sizes, packed=packed, written=True)
-        routes.append(Route(way, writes[-1].dtype.size, True, access.summed, access.largest))
+        way, port = _way(access, loops.sizes, packed=packed, written=True), Port(compute if access.summed else access.dtype)
+        if access.summed and way is Way.ROW:
+            uniform = not access.strides[-1]
+            is_rough = access.rough and uniform and compute is dtypes.FLOAT32
+            port = Port(compute, uniform, fold="largest" if access.largest else "rough" if is_rough else "sum")
+        writes.append(port)
+        routes.append(Route(way, port.dtype.size, True, access.summed, access.largest))
     return Routing(packed, tuple(routes), tuple(reads), tuple(writes))

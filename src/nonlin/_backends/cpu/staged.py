@@ -87,9 +87,9 @@ class Staged:
         assert array.dtype is not None
         if array in self.shared:
             strides = self.placement.dense_strides(array.span, array.dtype)
-            return Access(self._values + ACCUMULATORS_AFTER, array.dtype, self.shared[array], strides)
+            return Access(self._values + ACCUMULATORS_AFTER, array.dtype, self.shared[array], strides, is_own=True)
         strides = self.placement.dense_strides(array.span, array.dtype, block)
-        return Access(self._values + PRIVATE_AFTER, array.dtype, self.private[array], strides)
+        return Access(self._values + PRIVATE_AFTER, array.dtype, self.private[array], strides, is_own=True)
 
     def _step(self, stage: Stage, across: Sequence[Array] = (), block: Shape | None = None) -> Step:
         placement = self.placement

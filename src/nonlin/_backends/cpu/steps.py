@@ -15,7 +15,7 @@ from nonlin._backends.cpu.native import accumulator_functions, generator
 from nonlin._backends.cpu.routing import route
 from nonlin._backends.cpu.runtime import MAX_TASKS
 from nonlin._backends.cpu.slabs import SLAB
-from nonlin._backends.cpu.walker import BLOCK, Route, geometry, walker_text
+from nonlin._backends.cpu.walker import BLOCK, Route, geometry, has_rows, walker_text
 from nonlin._backends.cpu.writer import WORD
 from nonlin._ir.walk import length
 from nonlin._kernels.dtypes import BOOL, FLOAT64, DType
@@ -61,9 +61,9 @@ class Step(NamedTuple):
 
 @derived
 def _kernel(
-    op: Op, result: DType, outputs: tuple[DType, ...], reads: Sequence[Port], writes: Sequence[Port]
+    op: Op, result: DType, outputs: tuple[DType, ...], reads: Sequence[Port], writes: Sequence[Port], rows: bool
 ) -> jit.Code:
-    return jit.Code(kernel_text(program_for(op, result, outputs), reads, writes, jit.host()))
+    return jit.Code(kernel_text(program_for(op, result, outputs), reads, writes, jit.host(), rows))
 
 
 @derived
@@ -108,7 +108,7 @@ def kernel_step(op: Op, result: DType, loops: Loops, sums: Sequence[int], *, reu
         # A vector of booleans is too short for such a store.
         sizes = [0 if port.dtype is BOOL else elements * port.dtype.size for port in writes]
         writes = tuple(port._replace(bypass=size >= _PAST_THE_CACHE) for port, size in zip(writes, sizes, strict=True))
-    code = _kernel(op, *types, reads, writes)
+    code = _kernel(op, *types, reads, writes, has_rows(routes, len(loops.sizes), packed))
     function, seeds = code.address("kernel"), [(each.seed, 0) for each in loops.reads if each.seed is not None]
     shares = [0] * len(loops.reads) + [count * FLOAT64.size for count in sums]
     words = geometry(function, loops.sizes, [access.strides for access in accesses], shares)

@@ -24,7 +24,7 @@ class Way(Enum):
     FIXED = "one value for the whole call"
     FLAT = "contiguous over the whole loop nest"
     BITS = "a mask"
-    ROW = "contiguous or constant along each row, which the kernel takes where it lies"
+    ROW = "contiguous or constant along each row, which the kernel takes or sums where it lies"
     COPY = "contiguous along each row, through a buffer"
     FILL = "constant along each row, through a buffer"
     CYCLE = "the same in every row, through a buffer that is filled once"
@@ -39,7 +39,7 @@ class Route(NamedTuple):
     way: Way
     size: int  # bytes of an element as the kernel sees it
     written: bool = False
-    summed: bool = False  # the buffer is added to float64 accumulators, which take this way
+    summed: bool = False  # any buffer is added to float64 accumulators, which take this way
     largest: bool = False  # and keep a maximum instead
 
     @property
@@ -57,6 +57,12 @@ def geometry(kernel: int, sizes: Sequence[int], strides: Sequence[Sequence[int]]
     With draws, the generator's address follows these words, and the seed's follows the operands' slots.
     """
     return [kernel, *sizes, *(stride for each in strides for stride in each), *shares]
+
+
+def has_rows(routes: Sequence[Route], rank: int, packed: bool) -> bool:
+    """Whether the kernel is given several rows at a time, each where it lies."""
+    ways = {each.way for each in routes}
+    return rank > 1 and not packed and Way.ROW in ways and ways <= {Way.ROW, Way.FLAT, Way.FIXED}
 
 
 class _Cursor:
@@ -129,11 +135,17 @@ class _Walker:
         for k, route in enumerate(routes):
             if route.buffered or route.way is Way.FIXED:
                 slots[k] = self.buffers.get(k, self.bases[k])
+        if by_rows := has_rows(routes, len(self.sizes), self.packed):
+            pitches = f.buffer(WORD * len(routes))
+            for k, strides in enumerate(self.strides):
+                pitches[k] = strides[-2]
         cycles = {k: self.cycle(k) for k, route in enumerate(routes) if route.way is Way.CYCLE}
         with f.loop(lambda: position < stop):
             count = stop - position
             if self.buffers or cycles:
                 count = count.at_most(BLOCK if self.buffers else _CYCLE)
+            if by_rows:
+                rows = ahead.whole_rows(count)
             if not self.packed:
                 count = count.at_most(ahead.left_in_row())
             for k, route in enumerate(routes):
@@ -147,15 +159,20 @@ class _Walker:
                     self.draw(self.buffers[k], self.bases[k] // route.size + position, 1, count)
                 elif route.way is Way.COLUMNS:
                     self.gather_columns(k, ahead.address(k), count // self.sizes[-1])
-            if gathered or not self.packed:
-                with self.runs(ahead, count) as (done, length, rows):
-                    for k in gathered:
-                        self.gather(k, self.rows(k, ahead, done, length, rows), length)
-            f.call(self.kernel, slots, 0, count, 0, 0, 0)
+            if by_rows:
+                f.call(self.kernel, slots, 0, count, pitches, rows, 0)
+                ahead.advance(count, rows)
+                count = count * rows
+            else:
+                if gathered or not self.packed:
+                    with self.runs(ahead, count) as (done, length, run):
+                        for k in gathered:
+                            self.gather(k, self.rows(k, ahead, done, length, run), length)
+                f.call(self.kernel, slots, 0, count, 0, 0, 0)
             if scattered:
-                with self.runs(behind, count) as (done, length, rows):
+                with self.runs(behind, count) as (done, length, run):
                     for k in scattered:
-                        self.scatter(k, self.rows(k, behind, done, length, rows), length)
+                        self.scatter(k, self.rows(k, behind, done, length, run), length)
             position.add(count)
         return f.module.text()
 
@@ -229,7 +246,7 @@ class _Walker:
             if not summed:
                 moves.move(f, buffer, size, target, self.strides[k][-1], length, size)
             elif way is Way.FILL:
-                (moves.largest_of if largest else moves.add_up)(f, buffer, target, length, size)
+                moves.add_up(f, buffer, target, length, size, largest)
             else:
                 step = None if way is Way.COPY else self.strides[k][-1]
                 moves.accumulate(f, buffer, target, step, length, size, largest)

@@ -24,6 +24,10 @@ class Value(NamedTuple):
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
 
+    @property
+    def lanes(self) -> int:
+        return int(self.type[1:].partition(" ")[0])
+
 
 def vector(lanes: int, element: str) -> str:
     return f"<{lanes} x {element}>"
@@ -175,6 +179,10 @@ class Function:
     def binary(self, instruction: str, a: Value, b: Value) -> Value:
         return self.emit(a.type, f"{instruction} {a}, {b.name}")
 
+    def compare(self, instruction: str, a: Value, b: Value) -> Value:
+        """Of two vectors."""
+        return self.emit(vector(a.lanes, "i1"), f"{instruction} {a}, {b.name}")
+
     def select(self, condition: Value, a: Value, b: Value) -> Value:
         return self.emit(a.type, f"select {condition}, {a}, {b}")
 
@@ -198,6 +206,10 @@ class Function:
 
     def store(self, value: Value, address: Word) -> None:
         self.do(f"store {value}, {self.pointer(address)}, align 1")
+
+    def prefetch(self, address: Word) -> None:
+        """Into the L2 cache. Any address will do."""
+        self.intrinsic("void", "prefetch.p0", self.pointer(address), *(Value("i32", each) for each in "021"))
 
     def intrinsic(self, type_: str, name: str, *args: Value) -> Value:
         self.module.declarations[name] = f"declare {type_} @llvm.{name}({', '.join(arg.type for arg in args)})"

@@ -1,0 +1,75 @@
+"""A sum or a maximum over a kernel's run, in registers.
+
+Element k goes to lane k mod 16 on every target, which fixes the order of a sum. Where that takes two vectors they change
+places after each addition. Their parity then does not matter, since they are only ever added to each other.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import partial, reduce
+from typing import Literal, TypeAlias
+
+from nonlin._backends.cpu import moves
+from nonlin._backends.cpu.vectors import Vectors
+from nonlin._backends.cpu.writer import Cell, Value, Word, vector
+
+# "rough" adds up a stretch in the compute type first. That is for products, each of which has been rounded anyway.
+Kind: TypeAlias = Literal["sum", "rough", "largest"]
+
+STRETCH = 256  # elements, so 16 terms a lane
+_LANES = 16
+_TOTAL, _ONE = vector(_LANES // 2, "double"), vector(1, "double")
+
+
+class Fold:
+    def __init__(self, v: Vectors, kind: Kind) -> None:
+        self.v, self.f, self.kind = v, v.f, kind
+        self.neutral = v.constant(-math.inf if kind == "largest" else 0)
+        start = Value(v.of("double"), "zeroinitializer") if kind == "sum" else self.neutral
+        self.cells = [Cell(v.f, start) for _ in range(_LANES // v.lanes)]
+        self.total = Cell(v.f, Value(_TOTAL, "zeroinitializer"))
+        self.nans = Cell(v.f, Value(v.of(v.bits), "zeroinitializer"))
+
+    def add(self, vectors: Sequence[Value]) -> None:
+        f, held = self.f, [cell.get() for cell in self.cells]
+        for terms in vectors:
+            if self.kind == "largest":
+                held = [*held[1:], self._greater(terms, held[0])]
+            else:
+                held = [*held[1:], f.binary("fadd", held[0], f.cast("fpext", terms, held[0].type))]
+        for cell, value in zip(self.cells, held, strict=True):
+            cell.put(value)
+        if self.kind == "largest":  # NaNs are looked for on the side, two vectors at a time
+            for a, b in zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False):
+                found = f.cast("sext", self.v.compare("fcmp uno", a, b), self.v.of(self.v.bits))
+                self.nans.put(f.binary("or", self.nans.get(), found))
+
+    def end_stretch(self) -> None:
+        if self.kind == "rough":
+            self._empty_lanes(self.neutral)
+
+    def finish(self, accumulator: Word) -> None:
+        f, v = self.f, self.v
+        if self.kind == "largest":
+            value = reduce(self._greater, [cell.get() for cell in self.cells])
+            value = moves.halved(f, f.binary("fadd", value, v.constant(0)), self._greater)  # −0 would depend on the order
+            nans = f.cast("bitcast", v.compare("icmp slt", self.nans.get(), v.splat(v.bits, 0)), f"i{v.lanes}")
+            value, nan = f.cast("fpext", value, _ONE), Value(_ONE, "splat (double 0x7FF8000000000000)")
+            value = f.select(f.emit("i1", f"icmp eq {nans}, 0"), value, nan)
+        else:
+            if self.kind == "sum":
+                self._empty_lanes(self.cells[0].get())
+            value = moves.halved(f, self.total.get(), partial(f.binary, "fadd"))
+        moves.fold_into(f, accumulator, value, self.kind == "largest")
+
+    def _greater(self, a: Value, b: Value) -> Value:
+        return self.f.select(self.f.compare("fcmp ogt", a, b), a, b)
+
+    def _empty_lanes(self, fresh: Value) -> None:
+        f, halves = self.f, [cell.get() for cell in self.cells]
+        if len(halves) == 1:
+            halves = [f.shuffle(halves[0], halves[0], range(first, first + _LANES // 2)) for first in (0, _LANES // 2)]
+        low, high = (f.cast("fpext", half, _TOTAL) for half in halves)
+        self.total.put(f.binary("fadd", self.total.get(), f.binary("fadd", low, high)))
+        for cell in self.cells:
+            cell.put(fresh)
