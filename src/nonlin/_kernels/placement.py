@@ -87,7 +87,12 @@ class Placement:
         return Access(source, operand.dtype, offset, loop_strides(operand, view, self.sizes))
 
     def loops(
-        self, stage: Stage, accuracy: DType, access: Callable[[Array], Access], sizes: Shape | None = None
+        self,
+        stage: Stage,
+        accuracy: DType,
+        access: Callable[[Array], Access],
+        sizes: Shape | None = None,
+        ahead: Sequence[Access] = (),
     ) -> Loops:
         """Those of a stage, or of its part in a block of these sizes."""
         writes = [
@@ -95,4 +100,6 @@ class Placement:
             for array in stage.writes
         ]
         order = [loop for loop in self.order if loop in stage.span]
-        return nest(sizes or self.sizes, order, [*map(access, stage.reads)], writes, [Operand(accuracy)] * len(writes))
+        return nest(
+            sizes or self.sizes, order, [*map(access, stage.reads), *ahead], writes, [Operand(accuracy)] * len(writes)
+        )

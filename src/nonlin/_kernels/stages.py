@@ -144,7 +144,12 @@ class _Stager:
                 return self.hoisted(expr) != 0 if expr.is_condition else self.hoisted(expr)
             if expr.op in _LEAVES:
                 return self.leaf(expr)
-            if expr.op == "sub" and self.result is self.compute is FLOAT32 and is_hoisted(b := expr.args[1]) and b in self.summed:
+            if (
+                expr.op == "sub"
+                and self.result is self.compute is FLOAT32
+                and is_hoisted(b := expr.args[1])
+                and b in self.summed
+            ):
                 # A mean may be far larger than the deviations from it, so it is taken off as two floats.
                 high = primitives.rounded(b, FLOAT32.name)
                 return args[0] - args[1] - self.hoisted(select(abs(high) < math.inf, b - high, 0))

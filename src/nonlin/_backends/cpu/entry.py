@@ -12,11 +12,10 @@ Only functions of CPython's stable interface are called, by address, and no refe
 from collections.abc import Callable
 
 from nonlin._backends.cpu.target import Target
-from nonlin._backends.cpu.writer import WORD, Function, Module, Word
+from nonlin._backends.cpu.writer import CACHE_LINE, WORD, Function, Module, Word
 
 VALUES, ACCUMULATORS, PRIVATE, LENGTHY, FIRST_STEP, NUMBERS = range(6)  # the words of a plan
 ACCUMULATORS_AFTER, ZERO_AFTER, PRIVATE_AFTER = range(3)  # the values after the caller's
-_CACHE_LINE = 64
 _LEADING = 3  # arguments before the values
 
 
@@ -40,10 +39,10 @@ def entry_text(launch: int, python: Callable[[str], int], target: Target) -> str
 
     memory, state, size = f.variable(0), f.variable(0), plan[ACCUMULATORS] + plan[PRIVATE] * threads
     with f.when(size.differs(0)):
-        memory.set(call("PyMem_Malloc", size + _CACHE_LINE))
+        memory.set(call("PyMem_Malloc", size + CACHE_LINE))
         with f.when(memory.equals(0)):
             f.give(call("PyErr_NoMemory"))
-    added, accumulators = values + plan[VALUES] * WORD, (memory + _CACHE_LINE - 1) & -_CACHE_LINE
+    added, accumulators = values + plan[VALUES] * WORD, (memory + CACHE_LINE - 1) & -CACHE_LINE
     added[ACCUMULATORS_AFTER], added[ZERO_AFTER], added[PRIVATE_AFTER] = (
         accumulators,
         0,

@@ -18,13 +18,12 @@ from nonlin._backends.cpu.parts import PART, in_parts
 from nonlin._backends.cpu.runtime import ARITY
 from nonlin._backends.cpu.target import Target
 from nonlin._backends.cpu.vectors import Vectors, element_type
-from nonlin._backends.cpu.writer import WORD, Cell, Module, Value, Variable, Word, mangled, vector
+from nonlin._backends.cpu.writer import CACHE_LINE, WORD, Cell, Module, Value, Variable, Word, mangled, vector
 from nonlin._ir.expr import Expr
 from nonlin._ir.walk import INPUTS, evaluated_arguments, length, topological
 from nonlin._kernels.dtypes import BFLOAT16, BOOL, FLOAT32, FLOAT64, MASK, NUMBER, DType
 from nonlin._kernels.program import LONG, Program
 
-_CACHE_LINE = 64
 _BYPASS_ALIGNMENT = 16  # all that NumPy gives
 _FEW_RESULTS = 4  # a tile of more has too few registers
 
@@ -90,7 +89,9 @@ class _Kernel:
                 self.streams[leaf] = port.dtype, slot(k)
         self.ahead = [(port.dtype, slot(k)) for k, port in enumerate(reads) if port.ahead]
         self.outputs = [(port.dtype, slot(len(reads) + k)) for k, port in enumerate(writes)]
-        self.bypasses = [self.can_bypass(slot(len(reads) + k)) if port.bypass else None for k, port in enumerate(writes)]
+        self.bypasses = [
+            self.can_bypass(slot(len(reads) + k)) if port.bypass else None for k, port in enumerate(writes)
+        ]
         self.folds = {k: folds.Fold(self.v, port.fold) for k, port in enumerate(writes) if port.fold and port.uniform}
         for expr in operations([*program.general, *program.usual, program.rare]):
             if not expr.args or (len(self.invariants) < PART and all(arg in self.invariants for arg in expr.args)):
@@ -147,7 +148,7 @@ class _Kernel:
         zipped = self.only_bfloat16 and vectors % 2 == 0
         tile = [dict(self.invariants) for _ in positions]
         for dtype, base in self.ahead:
-            for offset in range(0, vectors * self.lanes * dtype.size, _CACHE_LINE):
+            for offset in range(0, vectors * self.lanes * dtype.size, CACHE_LINE):
                 f.prefetch(self.address(dtype, base, index) + offset)
         for leaf, (dtype, base) in self.streams.items():
             if zipped:
@@ -315,6 +316,8 @@ class _Kernel:
         return self.f.intrinsic(type_, f"masked.load.{mangled(type_)}.p0", *arguments, Value(type_, "zeroinitializer"))
 
 
-def kernel_text(program: Program, reads: Sequence[Port], writes: Sequence[Port], target: Target, rows: bool = False) -> str:
+def kernel_text(
+    program: Program, reads: Sequence[Port], writes: Sequence[Port], target: Target, rows: bool = False
+) -> str:
     """`reads` has a port for each of the program's inputs, then any that are fetched ahead."""
     return _Kernel(program, reads, writes, target).write(rows=rows)

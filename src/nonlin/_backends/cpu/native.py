@@ -9,7 +9,6 @@ from typing import TypeVar
 from nonlin._backends.cpu import jit
 from nonlin._backends.cpu.accumulators import accumulators_text
 from nonlin._backends.cpu.blocks import blocks_text
-from nonlin._backends.cpu.draws import draw_text
 from nonlin._backends.cpu.entry import entry_text
 from nonlin._backends.cpu.runtime import runtime_text
 
@@ -55,11 +54,6 @@ def accumulator_functions() -> jit.Code:
 @cache
 def block_runner() -> jit.Code:
     return jit.Code(blocks_text(jit.host()))
-
-
-@cache
-def generator() -> jit.Code:
-    return jit.Code(draw_text(jit.host()))
 
 
 class Words:

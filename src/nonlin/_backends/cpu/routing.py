@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from nonlin._backends.cpu.kernel import Port
 from nonlin._backends.cpu.walker import BLOCK, Route, Way
+from nonlin._backends.cpu.writer import CACHE_LINE
 from nonlin._kernels import dtypes
 from nonlin._kernels.dtypes import DType
 from nonlin._kernels.layout import Access, Loops, Shape
 
 _SHORT_ROW = 64  # elements; below this a call of the kernel costs more than copying the row
 _TILE = 32  # elements along each side, for a transposed operand; a block is half a tile
-_CACHE_LINE = 64
 
 
 class Routing(NamedTuple):
@@ -26,7 +26,7 @@ def _has_mask(loops: Loops) -> bool:
 
 
 def _is_transposed(access: Access) -> bool:
-    return 0 < abs(access.strides[-2]) < _CACHE_LINE <= abs(access.strides[-1])
+    return 0 < abs(access.strides[-2]) < CACHE_LINE <= abs(access.strides[-1])
 
 
 def tiled(loops: Loops) -> Loops:
@@ -50,7 +50,7 @@ def _way(access: Access, sizes: Shape, *, packed: bool, written: bool) -> Way:
     size, step = dtypes.FLOAT64.size if access.summed else access.dtype.size, access.strides[-1]
     is_flat = prod(sizes) == 1 or all(each == size * prod(sizes[k + 1 :]) for k, each in enumerate(access.strides))
     if access.seed is not None:
-        return Way.STREAM if is_flat else Way.DRAWN
+        return Way.STREAM if is_flat else Way.DRAWN if step == size else Way.SCATTERED
     if not access.summed:
         if access.dtype is dtypes.MASK:
             return Way.BITS
@@ -88,9 +88,19 @@ def route(loops: Loops, compute: DType) -> Routing:
     for access in loops.reads:
         way = _way(access, loops.sizes, packed=packed, written=False)
         routes.append(Route(way, access.dtype.size))
-        reads.append(Port(access.dtype, uniform=way is Way.FIXED or (way is Way.ROW and not access.strides[-1]), is_own=access.is_own, ahead=access.ahead))
+        reads.append(
+            Port(
+                access.dtype,
+                uniform=way is Way.FIXED or (way is Way.ROW and not access.strides[-1]),
+                is_own=access.is_own,
+                ahead=access.ahead,
+            )
+        )
     for access in loops.writes:
-        way, port = _way(access, loops.sizes, packed=packed, written=True), Port(compute if access.summed else access.dtype)
+        way, port = (
+            _way(access, loops.sizes, packed=packed, written=True),
+            Port(compute if access.summed else access.dtype),
+        )
         if access.summed and way is Way.ROW:
             uniform = not access.strides[-1]
             is_rough = access.rough and uniform and compute is dtypes.FLOAT32

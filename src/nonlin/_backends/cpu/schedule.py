@@ -16,7 +16,7 @@ from nonlin._kernels.frames import Span
 from nonlin._kernels.placement import Placement
 from nonlin._kernels.stages import Array, Stage
 
-_BLOCK = 8192  # elements; a few arrays of them stay in the L2 cache, and a stage's fixed costs are small beside them
+_BLOCK = 16384  # elements; a few arrays of them stay in the L2 cache, and a stage's fixed costs are small beside them
 _ALWAYS_A_BLOCK = 1 << 15  # too little to share among threads
 _LARGEST_BLOCK, _FEWEST_LARGE_BLOCKS = 1 << 18, 8
 _STRETCH = 256  # neighbouring elements, which a block does not cut shorter

@@ -11,13 +11,17 @@ from nonlin._backends.cpu.entry import ACCUMULATORS_AFTER, PRIVATE_AFTER, ZERO_A
 from nonlin._backends.cpu.native import block_runner
 from nonlin._backends.cpu.schedule import Run, schedule, shared_arrays
 from nonlin._backends.cpu.steps import Step, chunk_of, filling_step, folding_step, kernel_step, most_tasks
+from nonlin._backends.cpu.writer import CACHE_LINE
+from nonlin._ir.walk import length
 from nonlin._kernels.dtypes import FLOAT64
 from nonlin._kernels.layout import Access, Operand, Shape
 from nonlin._kernels.op import Op
 from nonlin._kernels.placement import Placement
+from nonlin._kernels.program import program_for
 from nonlin._kernels.stages import Array, Stage
 
-_CACHE_LINE = 64
+_BUSY = 10  # operations, about those of an exponential
+_ROOM_FOR_RESULTS = 1 << 14  # elements in a block
 
 
 class _Arena(dict[Array, int]):
@@ -28,7 +32,7 @@ class _Arena(dict[Array, int]):
     def place(self, array: Array, elements: int) -> None:
         assert array.dtype is not None
         self[array] = self.size
-        self.size += -(-elements * array.dtype.size // _CACHE_LINE) * _CACHE_LINE
+        self.size += -(-elements * array.dtype.size // CACHE_LINE) * CACHE_LINE
 
 
 class Staged:
@@ -91,10 +95,12 @@ class Staged:
         strides = self.placement.dense_strides(array.span, array.dtype, block)
         return Access(self._values + PRIVATE_AFTER, array.dtype, self.private[array], strides, is_own=True)
 
-    def _step(self, stage: Stage, across: Sequence[Array] = (), block: Shape | None = None) -> Step:
+    def _step(
+        self, stage: Stage, across: Sequence[Array] = (), block: Shape | None = None, ahead: Sequence[Access] = ()
+    ) -> Step:
         placement = self.placement
         accuracy = placement.accuracy(self._stages, stage)
-        loops = placement.loops(stage, accuracy, lambda array: self._access(array, block), block)
+        loops = placement.loops(stage, accuracy, lambda array: self._access(array, block), block, ahead)
         sums = [placement.elements(each.span) * (each in across) for each in stage.writes]
         return kernel_step(stage.op, placement.result, loops, sums)
 
@@ -109,14 +115,42 @@ class Staged:
         code = block_runner(), *(step.code for step in whole[1] + last[1])
         return Step(code[0].address("run_blocks"), prod(counts), self._chunk(run, work), geometry, slots, work, code)
 
+    def _fetched(self, run: Run) -> tuple[int, dict[Array, Access]]:
+        """The stage that fetches ahead, and what. One stream at a time gets little of the memory's speed, and none flows
+        while a stage works in the cache. So a stage with much to compute fetches what the others will stream, and
+        otherwise the first fetches the results beside its own reads, unless they would push those out."""
+        large = [k for k, stage in enumerate(run.stages) if not stage.is_small]
+        if not run.cuts or not large:
+            return 0, {}
+        placement, (loop, size) = self.placement, [*run.cuts.items()][-1]
+        costs = {
+            k: length(
+                program_for(run.stages[k].op, placement.result, (placement.result,) * len(run.stages[k].writes)).usual
+            )
+            for k in large
+        }
+        chosen = max(large, key=costs.__getitem__) if (is_busy := max(costs.values()) >= _BUSY) else large[0]
+        span, fetched = run.stages[chosen].span, {}
+        if not is_busy and placement.elements(span, self._block(run)) > _ROOM_FOR_RESULTS:
+            return 0, {}
+        first_use = {each: k for k in reversed(large) for each in (*run.stages[k].reads, *run.stages[k].writes)}
+        for array, k in first_use.items():
+            if k != chosen and array.span == span and (array.role == "result" or (is_busy and array.role == "input")):
+                access = placement.access(array)
+                offset = access.offset + access.strides[loop] * size * (k < chosen)  # in the next block
+                fetched[array] = access._replace(offset=offset, ahead=True)
+        return chosen, fetched
+
     def _calls(self, run: Run, block: Shape) -> tuple[list[blocks.Call], list[Step]]:
         """For a block of these sizes, with the steps that they were made of."""
         steps: list[tuple[Step, Sequence[Array]]] = []
-        for stage in run.stages:
+        fetcher, fetched = self._fetched(run)
+        for number, stage in enumerate(run.stages):
+            ahead = fetched if number == fetcher else {}
             for array in (each for each in stage.writes if each.fold and each in self.private):
                 place, count = self._access(array).place, self.placement.elements(array.span, block)
                 steps.append((filling_step(place, count, largest=array.fold == "loop_max"), [array]))
-            steps.append((self._step(stage, block=block), [*stage.reads, *stage.writes]))
+            steps.append((self._step(stage, (), block, [*ahead.values()]), [*stage.reads, *ahead, *stage.writes]))
 
         def slot(place: tuple[int, int], array: Array | None) -> blocks.Slot:
             if array is None or array in self.private:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from nonlin._backends.cpu import jit
 from nonlin._backends.cpu.kernel import Port, kernel_text
-from nonlin._backends.cpu.native import accumulator_functions, generator
+from nonlin._backends.cpu.native import accumulator_functions
 from nonlin._backends.cpu.routing import route
 from nonlin._backends.cpu.runtime import MAX_TASKS
 from nonlin._backends.cpu.slabs import SLAB
@@ -112,8 +112,6 @@ def kernel_step(op: Op, result: DType, loops: Loops, sums: Sequence[int], *, reu
     function, seeds = code.address("kernel"), [(each.seed, 0) for each in loops.reads if each.seed is not None]
     shares = [0] * len(loops.reads) + [count * FLOAT64.size for count in sums]
     words = geometry(function, loops.sizes, [access.strides for access in accesses], shares)
-    if seeds:
-        words.append(generator().address("draw"))
     if walks:
         function = _walker(routes, len(loops.sizes), packed).address("walk")
     work = elements * (4 * len(accesses) + _operations(op, *types) + _WORK_OF_A_DRAW * len(seeds))

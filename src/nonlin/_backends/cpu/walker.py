@@ -3,18 +3,19 @@
 `walk(slots, start, stop, geometry, task)` handles elements [start, stop) of the loop nest in order. An operand that is
 not contiguous goes through a buffer on the stack, a block at a time. Short rows are packed together into one block, so
 that the kernel always works on whole vectors. A walker knows nothing of the formula, and serves every kernel whose
-operands take the same routes.
+operands take the same routes. With draws, the last slot is the address of their seed.
 """
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from enum import Enum
+from functools import partial
 from typing import NamedTuple
 
 from nonlin._backends.cpu import draws, moves
 from nonlin._backends.cpu.runtime import ARITY
 from nonlin._backends.cpu.target import Target
-from nonlin._backends.cpu.writer import WORD, Module, Variable, Word
+from nonlin._backends.cpu.writer import CACHE_LINE, WORD, Module, Variable, Word
 
 BLOCK = 512  # elements: several operands' blocks fit in the L1 cache together
 _CYCLE = 4 * BLOCK  # the block, if nothing has to be copied for it
@@ -32,7 +33,11 @@ class Way(Enum):
     COLUMNS = "transposed, in tiles whose blocks are whole rows: gathered a column at a time"
     STRIDED = "any other step, through a buffer"
     STREAM = "draws that follow each other over the whole loop nest, made in a buffer"
-    DRAWN = "any other draws, made a row at a time"
+    DRAWN = "draws that follow each other along each row"
+    SCATTERED = "any other draws"
+
+
+_DRAWS = Way.STREAM, Way.DRAWN, Way.SCATTERED
 
 
 class Route(NamedTuple):
@@ -44,7 +49,7 @@ class Route(NamedTuple):
 
     @property
     def buffered(self) -> bool:
-        return self.way in (Way.COPY, Way.FILL, Way.ALTERNATE, Way.COLUMNS, Way.STRIDED, Way.STREAM, Way.DRAWN)
+        return self.way in (Way.COPY, Way.FILL, Way.ALTERNATE, Way.COLUMNS, Way.STRIDED, *_DRAWS)
 
     @property
     def tracked(self) -> bool:
@@ -52,10 +57,7 @@ class Route(NamedTuple):
 
 
 def geometry(kernel: int, sizes: Sequence[int], strides: Sequence[Sequence[int]], shares: Sequence[int]) -> list[int]:
-    """The words that a walker reads. `shares` has, for each operand, the bytes between two tasks' accumulators.
-
-    With draws, the generator's address follows these words, and the seed's follows the operands' slots.
-    """
+    """The words that a walker reads. `shares` has, for each operand, the bytes between two tasks' accumulators."""
     return [kernel, *sizes, *(stride for each in strides for stride in each), *shares]
 
 
@@ -118,7 +120,8 @@ class _Walker:
         self.strides = [[words[1 + rank * (k + 1) + axis] for axis in range(rank)] for k in range(len(routes))]
         shares = 1 + rank * (len(routes) + 1)
         self.bases = [slots[k] + task * words[shares + k] for k in range(len(routes))]
-        self.draw = lambda *arguments: f.call(words[shares + len(routes)], slots[len(routes)], *arguments)
+        if any(each.way in _DRAWS for each in routes):
+            self.generator = draws.Generator(f, slots[len(routes)][0])
         # Fills and draws may run past the ends of their block.
         slack = max(moves.CHUNK, draws.SLACK)
         self.buffers = {
@@ -155,10 +158,11 @@ class _Walker:
                     slots[k] = cycles[k] + position % self.sizes[-1] * route.size
                 elif route.way in (Way.FLAT, Way.BITS):
                     slots[k] = self.bases[k] + (position * route.size if route.way is Way.FLAT else position // 8)
-                elif route.way is Way.STREAM:
-                    self.draw(self.buffers[k], self.bases[k] // route.size + position, 1, count)
                 elif route.way is Way.COLUMNS:
                     self.gather_columns(k, ahead.address(k), count // self.sizes[-1])
+            for k in (k for k, route in enumerate(routes) if route.way is Way.STREAM):
+                first = self.bases[k] // routes[k].size + position
+                self.generator.neighbours(self.buffers[k], first, count, partial(self.fetch, slots))
             if by_rows:
                 f.call(self.kernel, slots, 0, count, pitches, rows, 0)
                 ahead.advance(count, rows)
@@ -175,6 +179,13 @@ class _Walker:
                         self.scatter(k, self.rows(k, behind, done, length, run), length)
             position.add(count)
         return f.module.text()
+
+    def fetch(self, slots: Word, position: Word) -> None:
+        """Memory would lie idle while draws are made, so what the kernel is about to stream is fetched meanwhile."""
+        for k, route in enumerate(self.routes):
+            if route.way is Way.FLAT:
+                for offset in range(0, self.generator.step * route.size, CACHE_LINE):
+                    self.f.prefetch(slots[k] + position * route.size + offset)
 
     def cycle(self, k: int) -> Word:
         """A buffer with the operand's one row, repeated far enough for a block to start anywhere in the first."""
@@ -225,7 +236,9 @@ class _Walker:
                 if way is Way.FILL:
                     moves.fill(f, source, buffer, length, size)
                 elif way is Way.DRAWN:
-                    self.draw(buffer, source // size, self.strides[k][-1] // size, length)
+                    self.generator.neighbours(buffer, source // size, length, lambda _: None)
+                elif way is Way.SCATTERED:
+                    self.generator.scattered(buffer, source // size, self.strides[k][-1] // size, length)
                 elif way is Way.ALTERNATE:
                     moves.alternate(f, source, buffer, length, size)
                 else:

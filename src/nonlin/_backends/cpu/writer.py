@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeAlias
 
 from nonlin._backends.cpu.target import Target
 
+CACHE_LINE = 64  # bytes
 WORD = 8  # bytes in an address, a count or a stride
 
 Integer: TypeAlias = "Word | int"
