@@ -89,12 +89,14 @@ class Linear:
         terms, gradients = defaultdict[Expr, list[Expr]](list), defaultdict(lambda: ZERO)
 
         def weighted(slope: Expr, g: Expr) -> Expr:
+            if slope.op == "mul" and slope.args[0].op == "const" and self.spans[g] < self.spans[slope]:
+                slope, g = slope.args[1], product(slope.args[0], g)  # once for a row
             return cleared(product(slope, g), g == 0) if zeros_win and slope.op != "const" else product(slope, g)
 
         for root, g in flows:
             terms[root].append(self._sum(g, self.spans[g] - self.spans[root]))
         for expr, links in reversed(self.links.items()):
-            gradients[expr] = total(*terms[expr])
+            gradients[expr] = reduce(_plus, sorted(terms[expr], key=lambda term: len(self.spans[term])), ZERO)
             spread = self.spans[expr] | loops_of(expr)
             for below, slope in links:
                 loops = spread - self.spans[below]
@@ -151,6 +153,19 @@ class Linear:
                 )
                 parts[expr] = outside, inside
         return parts[root]
+
+
+def _plus(a: Expr, b: Expr) -> Expr:
+    """With as few roundings as may be, since the terms of a norm's gradient cancel."""
+    if a.op == b.op == "mul":
+        for common, p in (a.args, a.args[::-1]):
+            for other, q in (b.args, b.args[::-1]):
+                if other is common and common.op != "const":
+                    return common * (q - p.args[0] if p.op == "neg" else p - q.args[0] if q.op == "neg" else p + q)
+    for term, rest in ((b, a), (a, b)):
+        if term.op == "mul" and rest is not ZERO:
+            return primitives.fma(term.args[0], term.args[1], rest)
+    return total(a, b)
 
 
 def _factors(expr: Expr) -> Sequence[Expr]:

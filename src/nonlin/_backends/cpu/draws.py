@@ -73,14 +73,14 @@ class Generator:
         """Two vectors of 32-bit words: those of the even lanes, and of the odd ones."""
         f, count = self.f, 2 * self.lanes
 
-        def picked(pair: Sequence[Value], odd: int) -> Value:
+        def picked(a: Value, b: Value, odd: int) -> Value:
             return f.shuffle(
-                *pair, [k + side + odd + j for k in range(0, count, 4) for side in (0, count) for j in (0, 2)]
+                a, b, [k + side + odd + j for k in range(0, count, 4) for side in (0, count) for j in (0, 2)]
             )
 
         words = [f.cast("bitcast", word, vector(count, "float")) for word in block]
-        halves = [picked(words[:2], 0), picked(words[2:], 0)]
-        return [f.cast("bitcast", picked(halves, odd), vector(count, "i32")) for odd in (0, 1)]
+        halves = [picked(words[0], words[1], 0), picked(words[2], words[3], 0)]
+        return [f.cast("bitcast", picked(halves[0], halves[1], odd), vector(count, "i32")) for odd in (0, 1)]
 
     def _store(self, words: Value, address: Word) -> None:
         f, floats = self.f, vector(words.lanes, "float")

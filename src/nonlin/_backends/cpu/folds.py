@@ -1,7 +1,7 @@
 """A sum or a maximum over a kernel's run, in registers.
 
-Element k goes to lane k mod 16 on every target, which fixes the order of a sum. Where that takes two vectors they change
-places after each addition. Their parity then does not matter, since they are only ever added to each other.
+Element k goes to lane k mod 16 on every target, which fixes the order of a sum. Where that takes two vectors they
+change places after each addition. Their parity then does not matter, since they are only ever added to each other.
 """
 
 import math

@@ -19,7 +19,7 @@ from nonlin._backends.cpu.runtime import ARITY
 from nonlin._backends.cpu.target import Target
 from nonlin._backends.cpu.vectors import Vectors, element_type
 from nonlin._backends.cpu.writer import CACHE_LINE, WORD, Cell, Module, Value, Variable, Word, mangled, vector
-from nonlin._ir.expr import Expr
+from nonlin._ir.expr import ONE, ZERO, Expr
 from nonlin._ir.walk import INPUTS, evaluated_arguments, length, topological
 from nonlin._kernels.dtypes import BFLOAT16, BOOL, FLOAT32, FLOAT64, MASK, NUMBER, DType
 from nonlin._kernels.program import LONG, Program
@@ -179,7 +179,11 @@ class _Kernel:
                 stored = zip(map(self.v.zip, results[::2], results[1::2]), positions[::2], strict=True)
             elif dtype is MASK:
                 stored = zip([self.whole_mask(results)], positions[:1], strict=True)
-            elif dtype in (BFLOAT16, BOOL) and self.program.compute is FLOAT32:
+            elif dtype is BOOL and root.op == "select" and (root.args[1] is ONE and root.args[2] is ZERO):
+                self.evaluate(root.args[:1], tile)
+                truths = self.v.joined([values[root.args[0]] for values in tile])
+                stored = zip([f.cast("zext", truths, vector(truths.lanes, "i8"))], positions[:1], strict=True)
+            elif dtype is BFLOAT16 and self.program.compute is FLOAT32:
                 stored = zip([self.v.narrow_together(results, dtype)], positions[:1], strict=True)
             else:
                 stored = zip([self.to_memory(each, dtype) for each in results], positions, strict=True)

@@ -116,8 +116,8 @@ class Staged:
         return Step(code[0].address("run_blocks"), prod(counts), self._chunk(run, work), geometry, slots, work, code)
 
     def _fetched(self, run: Run) -> tuple[int, dict[Array, Access]]:
-        """The stage that fetches ahead, and what. One stream at a time gets little of the memory's speed, and none flows
-        while a stage works in the cache. So a stage with much to compute fetches what the others will stream, and
+        """The stage that fetches ahead, and what. One stream at a time gets little of the memory's speed, and none
+        flows while a stage works in the cache. So a stage with much to compute fetches what the others will stream, and
         otherwise the first fetches the results beside its own reads, unless they would push those out."""
         large = [k for k, stage in enumerate(run.stages) if not stage.is_small]
         if not run.cuts or not large:

@@ -143,12 +143,16 @@ class Vectors:
             return self._as("i16", self._to("fptrunc", "half", value))
         return self._to("trunc", "i16", self._with("lshr", self._round_upper_half(value), 16))
 
-    def narrow_together(self, values: Sequence[Value], dtype: DType) -> Value:
-        """`narrow` from float32 for neighbouring vectors, as one. Two are packed by the instruction that one would take."""
+    def joined(self, values: Sequence[Value]) -> Value:
         while len(values) > 1:
             pairs = zip(values[::2], values[1::2], strict=True)
             values = [self.f.shuffle(a, b, range(2 * a.lanes)) for a, b in pairs]
-        return Vectors(self.f, values[0].lanes, self.compute, self.result).narrow(values[0], dtype)
+        return values[0]
+
+    def narrow_together(self, values: Sequence[Value], dtype: DType) -> Value:
+        """`narrow` for neighbouring vectors, as one. Two are packed by the instruction that one would take."""
+        whole = self.joined(values)
+        return Vectors(self.f, whole.lanes, self.compute, self.result).narrow(whole, dtype)
 
     def _round_upper_half(self, value: Value) -> Value:
         """Words whose upper halves are the nearest bfloat16s. A NaN must have no payload in its lower half, or the
