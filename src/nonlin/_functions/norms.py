@@ -42,7 +42,7 @@ def _moved(old: Expr, new: Expr, momentum: Real, count: Expr) -> Expr:
     return m.where(count == 0, old, (1 - momentum) * old + momentum * new)
 
 
-@activation(static="normalized_shape")
+@activation(static="normalized_shape", examples={"normalized_shape": (18,), "weight": 1.5})
 def rms_norm(x: Expr, normalized_shape: Sequence[int], weight: Real | None = None, eps: Real | None = None) -> Expr:
     """x / √(mean(x²) + eps) · weight over the last axes. eps is by default that of float32, or of float64 for float64.
 
@@ -54,7 +54,7 @@ def rms_norm(x: Expr, normalized_shape: Sequence[int], weight: Real | None = Non
     return _affine(x, m.mean(x * x, dim), eps, weight, None)
 
 
-@activation(static="normalized_shape")
+@activation(static="normalized_shape", examples={"normalized_shape": (18,), "weight": 1.5, "bias": 0.5})
 def layer_norm(
     x: Expr, normalized_shape: Sequence[int], weight: Real | None = None, bias: Real | None = None, eps: Real = 1e-5
 ) -> Expr:
@@ -67,7 +67,7 @@ def layer_norm(
     return _affine(x - mean, variance, eps, weight, bias)
 
 
-@activation(static="num_groups")
+@activation(static="num_groups", examples={"num_groups": 2, "weight": 1.5, "bias": 0.5})
 def group_norm(
     x: Expr, num_groups: int, weight: Real | None = None, bias: Real | None = None, eps: Real = 1e-5
 ) -> Expr:
@@ -80,7 +80,7 @@ def group_norm(
     return _affine(x - mean, variance, eps, weight, bias)
 
 
-@activation
+@activation(examples={"weight": 1.5, "bias": 0.5, "training": True})
 def batch_norm(
     x: Expr, running_mean: Expr | None, running_var: Expr | None, weight: Real | None = None, bias: Real | None = None,
     training: bool = False, momentum: Real = 0.1, eps: Real = 1e-5,
