@@ -102,3 +102,17 @@ def test_a_file_that_does_not_run_gets_one_line(text, said, tmp_path, capsys):
         main(["check", f"{file}:f"])
     (line,) = capsys.readouterr().err.splitlines()
     assert said in line and "broken.py" in line
+
+
+def test_the_commands_on_functions_with_reductions(nonlin_says):
+    assert "logsumexp at dim=0, keepdim=False: ok" in nonlin_says("check logsumexp --dtype float64 --set dim=0")
+    assert "mean(x, dim=(1, ...), groups=4)" in nonlin_says("show group_norm --set num_groups=4")
+    assert "y = squeeze(" in nonlin_says("show logsumexp")
+    assert "new running_var = " in nonlin_says("show batch_norm")
+    assert "dx = " in nonlin_says("show softmax --backward --set dim=[0,1]")
+    assert "random(seed, stream=0, along i j) < p" in nonlin_says("show dropout --backward")
+    stages = nonlin_says("show rms_norm --format stages")
+    assert "s0 = sum(x * x, over j)" in stages and "# stage 2, in float64, for each i\n" in stages
+    assert "shift_left" in nonlin_says("show softmax --format lowered")
+    assert "fmla" in nonlin_says("show layer_norm --target neon --dtype bfloat16")
+    assert "no curve to plot" in nonlin_says("plot softmax", status=2)

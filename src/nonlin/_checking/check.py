@@ -6,11 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from nonlin._checking import reductions
 from nonlin._checking import samples as sampling
+from nonlin._checking.errors import tolerance_in
 from nonlin._checking.measure import Sweep
 from nonlin._checking.report import Finding, Measurement, Report
+from nonlin._checking.shapes import Shaped, needs_shapes
 from nonlin._checking.slopes import wrong_slopes
 from nonlin._checking.subject import Subject
+from nonlin._definition import Activation, activation
 from nonlin._frontends.numpy_library import numpy_dtype
 from nonlin._ir.expr import Expr, label
 from nonlin._kernels.dtypes import ACCEPTED, FLOATS
@@ -35,6 +39,21 @@ def _limits(subject: Subject, varied: Expr, dtype: np.dtype[Any], domain: tuple[
         yield Finding("limit", dtype.name, "value", tuple(odd.tolist()), detail, is_fault=False)
 
 
+def _swept(
+    subject: Subject, types: Sequence[Any], domain: tuple[float, float], tolerance: float, samples: int
+) -> tuple[list[Measurement], list[Finding]]:
+    errors, findings = [], []
+    for dtype in types:
+        for varied in subject.data:
+            sweep = Sweep(subject, varied, sampling.samples(subject, varied, dtype, samples, domain))
+            for index in range(len(subject.quantities)):
+                found, faulty = sweep.judged(index, tolerance_in(dtype, tolerance))
+                findings += faulty
+                errors += [found] if found else []
+        findings += _limits(subject, subject.data[0], dtype, domain)
+    return errors, [*findings, *wrong_slopes(subject, domain)]
+
+
 def check(
     f: Callable[..., Any],
     /,
@@ -54,6 +73,9 @@ def check(
     tolerance   the error above which an input is a fault, in ULP; 16-bit types get 1/32 of it, and at least 0.51
     samples     about how many inputs go to mpmath, for each dtype and data input
     parameters  numbers and options for the formula, in place of its defaults and examples
+
+    A formula with reductions is measured on small arrays of shapes that suit it, or on those among `parameters`, in ULP
+    of each row's largest result. `samples` has no say there.
     """
     types = [_dtype(each) for each in (dtypes if isinstance(dtypes, list | tuple) else [dtypes])]
     if not callable(f):
@@ -67,21 +89,19 @@ def check(
             f"check: needs a dtype, and positive samples and tolerance, got {types}, {samples}, {tolerance}"
         )
 
-    subject = Subject(f, parameters, order)
-    worst: dict[tuple[str, str], Measurement] = {}
-    findings: list[Finding] = []
+    f = f if isinstance(f, Activation) else activation(f)
     with np.errstate(all="ignore"):
-        for dtype in types:
-            allowed = tolerance if dtype.itemsize > 2 else max(tolerance / 32, 0.51)
-            for varied in subject.data:
-                sweep = Sweep(subject, varied, sampling.samples(subject, varied, dtype, samples, domain))
-                for index in range(len(subject.quantities)):
-                    found, faulty = sweep.judged(index, allowed)
-                    findings += faulty
-                    if found is not None:
-                        key = found.dtype, found.quantity
-                        worst[key] = max(worst.get(key, found), found, key=lambda each: each.ulp)
-            findings += _limits(subject, subject.data[0], dtype, domain)
-    findings += wrong_slopes(subject, domain)
+        if needs_shapes(f._formula, parameters):
+            shaped = Shaped(f._formula, parameters)
+            settings = shaped.settings
+            errors, findings = reductions.measured(shaped, parameters, types, order, domain, tolerance)
+        else:
+            subject = Subject(f, parameters, order)
+            settings = subject.settings
+            errors, findings = _swept(subject, types, domain, tolerance, samples)
+    worst: dict[tuple[str, str], Measurement] = {}
+    for found in errors:
+        key = found.dtype, found.quantity
+        worst[key] = max(worst.get(key, found), found, key=lambda each: each.ulp)
     faults, notes = ([each for each in findings if each.is_fault is wanted] for wanted in (True, False))
-    return Report(subject.name, subject.settings, list(worst.values()), faults, notes)
+    return Report(f._formula.name, settings, list(worst.values()), faults, notes)

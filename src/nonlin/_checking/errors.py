@@ -19,6 +19,11 @@ def unit(magnitude: Any, dtype: np.dtype[Any]) -> Any:
     return np.ldexp(1.0, exponent - 1 - info.nmant)
 
 
+def tolerance_in(dtype: np.dtype[Any], tolerance: float) -> float:
+    """A 16-bit result is computed in float32 and rounded once, so it is held to more."""
+    return tolerance if dtype.itemsize > 2 else max(tolerance / 32, 0.51)
+
+
 def ulps(got: Any, nearest: Any, dtype: np.dtype[Any], residue: Any = 0.0) -> Any:
     """The error of each result whose true value is nearest·(1 + residue). It is inf for NaN."""
     step, largest = unit(np.abs(nearest), dtype), float(ml_dtypes.finfo(dtype).max)

@@ -1,14 +1,21 @@
 """`nonlin.gradient_error`."""
 
+import copy
 import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from inspect import Parameter, Signature
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nonlin import graph
-from nonlin._definition import Activation
+from nonlin._definition import Activation, activation
+from nonlin._definition.arguments import variant_of
+from nonlin._definition.calls import sources_of
+from nonlin._frontends import registry
+from nonlin._kernels.framing import is_shape_aware
 from nonlin.graph._devices import as_array, is_tensor
 from nonlin.graph._node import Placeholder, ordered
 
@@ -64,14 +71,20 @@ def _of_formula(f: Callable[..., Any], inputs: Sequence[Any]) -> _Problem:
     return _of_graph(output, feed)
 
 
-def _of_torch(f: Callable[..., Any], inputs: Sequence[Any]) -> _Problem:
-    """Differences are taken in the tensors' own dtypes, unless f is an activation and so takes any."""
+def _of_torch(function: Callable[..., Any], inputs: Sequence[Any], takes_float64: bool) -> _Problem:
+    """Differences are taken in the tensors' own dtypes, unless the function is an activation and so takes any."""
     torch, like = sys.modules["torch"], next(filter(is_tensor, inputs))
     leaves = [
         (each.detach() if is_tensor(each) else like.new_tensor(each)).requires_grad_()
         for each in filter(_is_real, inputs)
     ]
-    models = [leaf.double() for leaf in leaves] if isinstance(f, Activation) else leaves
+    models = [leaf.double() for leaf in leaves] if takes_float64 else leaves
+
+    def f(*args: Any) -> Any:
+        """Every call drops the same elements."""
+        with torch.random.fork_rng([like.device] if like.is_cuda else []):
+            return function(*args)
+
     with torch.enable_grad():
         output = f(*_with(inputs, [leaf.clone() for leaf in leaves]))  # f may work in place
 
@@ -100,6 +113,51 @@ def _of_jax(f: Callable[..., Any], inputs: Sequence[Any]) -> _Problem:
     )
 
 
+class _Bound:
+    """An activation as a function of the inputs that have gradients. Running statistics are left as they are."""
+
+    def __init__(self, f: Activation, inputs: Sequence[Any]) -> None:
+        values = f._formula.bind(tuple(inputs), {})
+        pattern = f._resolver.pattern(registry.unwrapped(values))
+        variant = variant_of(f._formula, pattern, values, False)
+        self._f, self._given, self.is_shape_aware = f, inputs, is_shape_aware(variant.op)
+        self._updated = {sources_of(pattern, variant)[position] for position, _ in variant.updates}
+        self._free = [k for k, each in enumerate(inputs) if k in {*pattern.runtime} - self._updated and _is_real(each)]
+        self.inputs = [inputs[k] for k in self._free]
+
+    def _args(self, values: Sequence[Any]) -> list[Any]:
+        args = dict(enumerate(self._given)) | {k: copy.deepcopy(self._given[k]) for k in self._updated}
+        return [*(args | dict(zip(self._free, values, strict=True))).values()]
+
+    def __call__(self, *values: Any) -> Any:
+        return self._f(*self._args(values))
+
+    def of_arrays(self) -> _Problem:
+        args = self._args([as_array(each, "gradient_error: an input") for each in self.inputs])
+        wrt = tuple(self._f._formula.names[k] for k in self._free)
+        if isinstance(y := self(*(args[k] for k in self._free)), tuple):
+            raise TypeError("gradient_error: f must return one array that depends on its inputs, got tuple")
+        return _Problem(
+            [*map(_in_float64, self.inputs)],
+            lambda point: self(*point),
+            lambda g: self._f.grad(g.astype(y.dtype), *args, wrt=wrt),
+        )
+
+
+def _as_formula(f: Callable[..., Any], inputs: Sequence[Any]) -> _Bound | None:
+    """A function that is no activation may be one's formula. A graph can say why any other is not."""
+    reals = [*filter(_is_real, inputs)]
+
+    def formula(*values: Any) -> Any:
+        return f(*_with(inputs, values))
+
+    names = (Parameter(f"input{k + 1}", Parameter.POSITIONAL_ONLY) for k in range(len(reals)))
+    formula.__signature__ = Signature([*names])  # type: ignore[attr-defined]
+    with suppress(TypeError, ValueError, AttributeError):
+        return _Bound(activation(name="gradient_error")(formula), reals)
+    return None
+
+
 def _problem(f: Any, inputs: Sequence[Any]) -> _Problem:
     if isinstance(f, graph.Node):
         if len(inputs) == 1 and isinstance(inputs[0], Mapping):
@@ -113,11 +171,15 @@ def _problem(f: Any, inputs: Sequence[Any]) -> _Problem:
         raise TypeError(f"gradient_error: f must be a function or a graph node, got {type(f).__name__}")
     if not any(map(_is_real, inputs)):
         raise TypeError("gradient_error: needs a floating-point input to differentiate along")
+    bound = None
+    if isinstance(f, Activation) and (bound := _Bound(f, inputs)).is_shape_aware:
+        f, inputs = bound, bound.inputs
     if any(map(is_tensor, inputs)):
-        return _of_torch(f, inputs)
+        return _of_torch(f, inputs, bound is not None)
     if any(isinstance(each, getattr(sys.modules.get("jax"), "Array", ())) for each in inputs):
         return _of_jax(f, inputs)
-    return _of_formula(f, inputs)
+    bound = bound or _as_formula(f, inputs)
+    return bound.of_arrays() if bound and bound.is_shape_aware else _of_formula(f, inputs)
 
 
 def _difference(problem: _Problem, position: int, element: int, step: float) -> Any:

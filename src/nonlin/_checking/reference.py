@@ -16,10 +16,10 @@ _ALL = 1 << 20  # bits that are lost when a sum cancels to 0
 
 
 @cache
-def _context(precision: int) -> Any:
-    context = optional("mpmath", "check", "nonlin.check").MPContext()
-    context.prec = precision
-    return context
+def context(precision: int) -> Any:
+    mp = optional("mpmath", "check", "nonlin.check").MPContext()
+    mp.prec = precision
+    return mp
 
 
 def _exp(mp: Any, u: Any) -> Any:
@@ -108,7 +108,7 @@ def _scaled(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     return lambda mp, a, u: a * value if (value := function(mp, u)) else mp.zero
 
 
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
+FUNCTIONS: dict[str, Callable[..., Any]] = {
     "add":             lambda mp, a, b: a + b,
     "sub":             lambda mp, a, b: a - b,
     "mul":             lambda mp, a, b: a * b,
@@ -155,7 +155,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "gaussian":        _scaled(lambda mp, u: _exp(mp, -u * u / 2)),
     "normal_cdf":      _scaled(lambda mp, u: _erfc(mp, -u / mp.sqrt(2)) / 2),
 }  # fmt: skip
-_CONDITIONS: dict[str, Callable[..., Any]] = {
+CONDITIONS: dict[str, Callable[..., Any]] = {
     "lt": operator.lt, "le": operator.le, "eq": operator.eq, "ne": operator.ne,
     "and": operator.and_, "or": operator.or_, "not": operator.not_, "signbit": lambda x: x < 0,
 }  # fmt: skip
@@ -165,7 +165,7 @@ class Evaluation:
     """The values at one point. Only the arms that are taken are evaluated."""
 
     def __init__(self, inputs: Mapping[Expr, Any], precision: int) -> None:
-        self.mp = _context(precision)
+        self.mp = context(precision)
         self.values: dict[Expr, Any] = {leaf: self.mp.mpf(value) for leaf, value in inputs.items()}
         self.lost = dict.fromkeys(inputs, 0)  # bits that cancellation has taken from each value
 
@@ -191,12 +191,12 @@ class Evaluation:
         if op == "const":
             exact = isinstance(expr.attr, Fraction)
             return mp.mpf(expr.attr.numerator) / expr.attr.denominator if exact else mp.mpf(expr.attr), 0
-        if op == "truth" or op in _CONDITIONS:
-            return expr.attr if op == "truth" else _CONDITIONS[op](*args), 0
+        if op == "truth" or op in CONDITIONS:
+            return expr.attr if op == "truth" else CONDITIONS[op](*args), 0
         lost = [self.lost[each] for each in operands]
         if op == "select":
             return args[0], lost[0]
-        value = mp.nan if any(map(mp.isnan, args)) else _FUNCTIONS[op](mp, *args)
+        value = mp.nan if any(map(mp.isnan, args)) else FUNCTIONS[op](mp, *args)
         if op in ("fma", "times_plus"):
             return value, self._cancelled(value, [args[0] * args[1], args[2]], [max(lost[:2]), lost[2]])
         if op in ("add", "sub"):

@@ -10,6 +10,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+from nonlin import _functions
 from nonlin._catalog import catalog
 from nonlin._definition import Activation, activation
 from nonlin._kernels.dtypes import FLOATS
@@ -33,7 +34,7 @@ def _namespace(source: str) -> dict[str, Any]:
 
 def find(name: str) -> Activation:
     source, _, attribute = name.rpartition(":")
-    known = _namespace(source) if source else catalog()
+    known = _namespace(source) if source else {**catalog(), **vars(_functions)}
     if not callable(found := known.get(attribute)):
         close = difflib.get_close_matches(attribute, [key for key in known if isinstance(known[key], Activation)], 1)
         hint = f"did you mean {close[0]}?" if close else f"give {NAME_HELP}"

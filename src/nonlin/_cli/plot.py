@@ -26,6 +26,7 @@ def draw(figure: Any, args: argparse.Namespace) -> None:
     import numpy as np
 
     from nonlin._checking.measure import Sweep
+    from nonlin._checking.shapes import needs_shapes
     from nonlin._checking.subject import Subject
     from nonlin._frontends.numpy_library import numpy_dtype
     from nonlin._kernels.dtypes import BY_NAME
@@ -33,10 +34,14 @@ def draw(figure: Any, args: argparse.Namespace) -> None:
     activations, settings = [*map(find, args.names)], dict(args.settings)
     for name in settings.keys() - {name for f in activations for name in f._formula.names}:
         raise ValueError(f"none of these activations has a parameter {name!r}")
+    own = {f: {name: settings[name] for name in settings if name in f._formula.names} for f in activations}
+    for f in activations:
+        if needs_shapes(f._formula, own[f]):
+            raise ValueError(f"{f.__name__} works on whole arrays, so it has no curve to plot; try nonlin check")
     x = np.linspace(args.range[0], args.range[1], _POINTS).astype(numpy_dtype(BY_NAME[args.dtype]))
     curves, errors = figure.subplots(2, 2, sharex=True)
     for f in activations:
-        subject = Subject(f, {name: settings[name] for name in settings if name in f._formula.names})
+        subject = Subject(f, own[f])
         with np.errstate(all="ignore"):
             sweep = Sweep(subject, subject.data[0], x)
         for column in (0, 1):

@@ -2,11 +2,12 @@
 
 import argparse
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 from nonlin._cli._naming import DTYPE_NAMES, NAME_HELP, add_settings, find
-from nonlin._ir.expr import Expr
+from nonlin._definition.formula import Formula
 from nonlin._ir.text import listing
-from nonlin._ir.walk import values_only
 from nonlin._kernels.dtypes import BOOL, BY_NAME, NUMBER, DType
 from nonlin._kernels.op import Op, parts, vjp
 
@@ -20,7 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--backward", action="store_true", help="the gradient of the data inputs")
     parser.add_argument("--dtype", choices=DTYPE_NAMES, default="float32")
     parser.add_argument(
-        "--format", choices=("expression", "lowered", "llvm", "triton", "assembly"),
+        "--format", choices=("expression", "stages", "lowered", "llvm", "triton", "assembly"),
         help="the stage to print (default: expression, or with --target assembly)",
     )  # fmt: skip
     parser.add_argument("--llvm", action="store_const", const="llvm", dest="format", help="--format llvm")
@@ -29,39 +30,35 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_settings(parser)
 
 
-def _named(op: Op, values: Sequence[Expr]) -> dict[str, Expr]:
-    names = [
-        (f"d{op.names[like]}" if like is not None else f"y[{index}]" if len(op.outputs) > 1 else "y")
-        + (f"[half {k + 1}]" if output.op == "join" else "")
-        for index, (output, like) in enumerate(zip(op.outputs, op.like, strict=True))
-        for k in range(len(parts(output)))
-    ]
-    return dict(zip(names, values, strict=True))
+def _kernel(program: Any, reads: Sequence[Any], writes: Sequence[Any], stage: str, name: str | None) -> str:
+    from nonlin._backends.cpu import jit
+    from nonlin._backends.cpu.kernel import kernel_text
+    from nonlin._backends.cpu.target import target_for
+
+    try:
+        target = jit.host() if name is None else target_for(name, _TRIPLES[name])
+    except jit.UnsupportedHostError as error:
+        raise ValueError(f"{error}; name another with --target") from error
+    text = kernel_text(program, reads, writes, target)
+    return text if stage == "llvm" else jit.assembly(text, target)
 
 
 def _for_cpu(op: Op, dtype: DType, numbers: Sequence[int], stage: str, name: str | None) -> str:
     """The kernel for contiguous arrays, with Python numbers at the positions `numbers`."""
-    from nonlin._backends.cpu import jit
-    from nonlin._backends.cpu.kernel import Port, kernel_text
-    from nonlin._backends.cpu.target import target_for
+    from nonlin._backends.cpu.kernel import Port
+    from nonlin._cli._stages import result_names
     from nonlin._kernels.program import program_for
 
     types = tuple(op.own_type(index) or dtype for index in range(len(op.outputs)))
     program = program_for(op, dtype, types)
     if stage == "lowered":
-        return listing(_named(op, program.general))
-    try:
-        target = jit.host() if name is None else target_for(name, _TRIPLES[name])
-    except jit.UnsupportedHostError as error:
-        raise ValueError(f"{error}; name another with --target") from error
+        return listing(dict(zip(result_names(op), program.general, strict=True)))
     ports = {
         k: Port(NUMBER, uniform=True) if k in numbers else Port(BOOL if k in op.booleans else dtype) for k in op.used
     }
     reads = [ports[k] for k in sorted(ports) for _ in op.pieces(k)]
-    text = kernel_text(
-        program, reads, [Port(each) for each, y in zip(types, op.outputs, strict=True) for _ in parts(y)], target
-    )
-    return text if stage == "llvm" else jit.assembly(text, target)
+    writes = [Port(each) for each, y in zip(types, op.outputs, strict=True) for _ in parts(y)]
+    return _kernel(program, reads, writes, stage, name)
 
 
 def _for_gpu(op: Op, dtype: DType, numbers: Sequence[int], stage: str, target: str) -> str:
@@ -70,19 +67,41 @@ def _for_gpu(op: Op, dtype: DType, numbers: Sequence[int], stage: str, target: s
     return typical_launch(op, dtype, numbers).source.text if stage == "triton" else assembly(op, dtype, target, numbers)
 
 
-def run(args: argparse.Namespace) -> None:
-    formula, dtype = find(args.name)._formula, BY_NAME[args.dtype]
+def _with_reductions(formula: Formula, args: argparse.Namespace, stage: str) -> str:
+    from nonlin._checking.shapes import Shaped
+    from nonlin._cli._stages import Stages, expression
+
+    shaped = Shaped(formula, dict(args.settings))
+    if stage == "expression" and not args.backward:
+        return expression(shaped.op)
+    staged = Stages(shaped, BY_NAME[args.dtype], backward=args.backward)
+    if stage == "expression":
+        return f"{staged.legend}\n{expression(staged.op)}"
+    if stage == "triton" or (stage == "assembly" and args.target in _GPUS):
+        raise ValueError(f"{formula.name} has reductions, for which show prints no GPU kernels")
+    return "\n".join([staged.legend, *staged.texts(stage, partial(_kernel, stage=stage, name=args.target))])
+
+
+def _element_wise(formula: Formula, args: argparse.Namespace, stage: str) -> str:
+    from nonlin._cli._stages import expression
+
+    dtype = BY_NAME[args.dtype]
     values = formula.bind((), {**formula.examples, **dict(args.settings)})
     variant = formula.variant(formula.usual_selectors(dict(args.settings)), values=values)
     op = vjp(variant.op, variant.data, variant.op.reals) if args.backward else variant.op
     numbers = variant.op.parameters[: len(variant.op.parameters) - len(variant.draws)]
-    stage = args.format or ("assembly" if args.target else "expression")
+    if stage in ("expression", "stages"):
+        return expression(op)
+    if stage == "triton" or (stage == "assembly" and args.target in _GPUS):
+        return _for_gpu(op, dtype, numbers, stage, args.target)
+    return _for_cpu(op, dtype, numbers, stage, args.target)
+
+
+def run(args: argparse.Namespace) -> None:
+    from nonlin._checking.shapes import needs_shapes
+
+    formula, stage = find(args.name)._formula, args.format or ("assembly" if args.target else "expression")
     if stage == "llvm" and args.target in _GPUS:
         raise ValueError(f"--format llvm is for CPUs; {args.target} has triton and assembly")
-    if stage == "expression":
-        text = listing(_named(op, values_only([part for output in op.outputs for part in parts(output)])))
-    elif stage == "triton" or (stage == "assembly" and args.target in _GPUS):
-        text = _for_gpu(op, dtype, numbers, stage, args.target)
-    else:
-        text = _for_cpu(op, dtype, numbers, stage, args.target)
-    print(text.rstrip())
+    shown = _with_reductions if needs_shapes(formula, dict(args.settings)) else _element_wise
+    print(shown(formula, args, stage).rstrip())
