@@ -69,11 +69,13 @@ def _way(access: Access, sizes: Shape, *, packed: bool, written: bool) -> Way:
 
 def _packs_rows(loops: Loops) -> bool:
     """A row that is short, or ends in a costly tail, is better copied; one that does not start on a whole vector of
-    a mask has to be. And when nothing has to be copied for it, packing is free."""
+    a mask has to be. And when nothing has to be copied for it, packing is free. Sums and statistics take longer
+    through buffers than a tail does."""
     row = loops.sizes[-1]
     if len(loops.sizes) == 1:
         return False
-    if row % _TILE == 0 and any(each.summed for each in loops.writes):
+    has_statistics = any(each.summed or (each.is_own and not each.strides[-1]) for each in loops.reads + loops.writes)
+    if has_statistics and (row % _TILE == 0 if _has_mask(loops) else row >= _TILE):
         return False
     if row < _SHORT_ROW or (row % _TILE != 0 and (_has_mask(loops) or row < 4 * _SHORT_ROW)):
         return True
