@@ -102,7 +102,7 @@ def _explained(error: Exception) -> str | None:
     if "'Expr' object cannot be interpreted as an integer" in str(error):
         return (
             "a number that is passed to a formula is a run-time value, so it cannot count a loop: "
-            "take the count from an enclosing function instead"
+            "list it in static=, or take the count from an enclosing function"
         )
     if re.search(r"\bExpr\b", str(error)):
         return f"a formula's argument is no array ({str(error).splitlines()[0]}): {advice()}"

@@ -38,7 +38,7 @@ class Port(NamedTuple):
     bypass: bool = False  # written past the cache, if its address allows
     fold: folds.Kind | None = None  # into float64 accumulators: one if it is uniform, or else one for each element
     is_own: bool = False  # a NaN in it has no payload
-    ahead: bool = False  # it is only fetched into the cache
+    ahead: bool = False  # it is only fetched into the cache, and not even that if it is uniform
 
 
 def operations(roots: Sequence[Expr], known: Container[Expr] = ()) -> list[Expr]:
@@ -87,7 +87,7 @@ class _Kernel:
                 self.invariants[leaf] = self.from_memory(f.splat(scalar, self.lanes), port)
             else:
                 self.streams[leaf] = port.dtype, slot(k)
-        self.ahead = [(port.dtype, slot(k)) for k, port in enumerate(reads) if port.ahead]
+        self.ahead = [(port.dtype, slot(k)) for k, port in enumerate(reads) if port.ahead and not port.uniform]
         self.outputs = [(port.dtype, slot(len(reads) + k)) for k, port in enumerate(writes)]
         self.bypasses = [
             self.can_bypass(slot(len(reads) + k)) if port.bypass else None for k, port in enumerate(writes)

@@ -84,29 +84,26 @@ def _packs_rows(loops: Loops) -> bool:
     return Way.CYCLE in ways and ways <= {Way.CYCLE, Way.FLAT, Way.FIXED, Way.BITS, Way.STREAM}
 
 
+def _read(access: Access, sizes: Shape, packed: bool) -> tuple[Route, Port]:
+    way, port = _way(access, sizes, packed=packed, written=False), Port(access.dtype, is_own=access.is_own)
+    is_uniform = way is Way.FIXED or (way is Way.ROW and not access.strides[-1])
+    if access.ahead and (is_uniform or way not in (Way.FLAT, Way.ROW)):  # it may lie past the end, so it is not copied
+        way, is_uniform = Way.FIXED, True
+    return Route(way, access.dtype.size), port._replace(uniform=is_uniform, ahead=access.ahead)
+
+
+def _write(access: Access, sizes: Shape, packed: bool, compute: DType) -> tuple[Route, Port]:
+    way, port = _way(access, sizes, packed=packed, written=True), Port(compute if access.summed else access.dtype)
+    if access.summed and way is Way.ROW:
+        is_uniform = not access.strides[-1]
+        is_rough = access.rough and is_uniform and compute is dtypes.FLOAT32
+        port = Port(compute, is_uniform, fold="largest" if access.largest else "rough" if is_rough else "sum")
+    return Route(way, port.dtype.size, True, access.summed, access.largest), port
+
+
 def route(loops: Loops, compute: DType) -> Routing:
     packed = _packs_rows(loops)
-    routes, reads, writes = [], [], []
-    for access in loops.reads:
-        way = _way(access, loops.sizes, packed=packed, written=False)
-        routes.append(Route(way, access.dtype.size))
-        reads.append(
-            Port(
-                access.dtype,
-                uniform=way is Way.FIXED or (way is Way.ROW and not access.strides[-1]),
-                is_own=access.is_own,
-                ahead=access.ahead,
-            )
-        )
-    for access in loops.writes:
-        way, port = (
-            _way(access, loops.sizes, packed=packed, written=True),
-            Port(compute if access.summed else access.dtype),
-        )
-        if access.summed and way is Way.ROW:
-            uniform = not access.strides[-1]
-            is_rough = access.rough and uniform and compute is dtypes.FLOAT32
-            port = Port(compute, uniform, fold="largest" if access.largest else "rough" if is_rough else "sum")
-        writes.append(port)
-        routes.append(Route(way, port.dtype.size, True, access.summed, access.largest))
-    return Routing(packed, tuple(routes), tuple(reads), tuple(writes))
+    reads = [_read(access, loops.sizes, packed) for access in loops.reads]
+    writes = [_write(access, loops.sizes, packed, compute) for access in loops.writes]
+    routes = tuple(each for each, _ in reads + writes)
+    return Routing(packed, routes, tuple(port for _, port in reads), tuple(port for _, port in writes))
