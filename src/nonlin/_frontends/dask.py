@@ -1,4 +1,4 @@
-"""Dask arrays: a lazy graph with one compiled kernel call for each chunk."""
+"""Dask arrays: a lazy graph with one compiled kernel call for each chunk. What is reduced comes in one chunk."""
 
 import math
 import operator
@@ -18,7 +18,9 @@ from nonlin._frontends.numpy import NumPyFrontend
 from nonlin._frontends.numpy_library import element_type, numpy_dtype
 from nonlin._frontends.numpy_subclasses import is_masked
 from nonlin._ir.expr import variable
-from nonlin._ir.walk import substitute
+from nonlin._ir.reductions import FOLDS
+from nonlin._ir.walk import substitute, topological
+from nonlin._kernels.frames import Frame, View, span_of
 from nonlin._kernels.layout import NUMBER, Operand, broadcast_shape, result_type, results_of
 from nonlin._kernels.op import Op, derived, parts
 
@@ -95,6 +97,10 @@ def _operands(op: Op, args: Sequence[Any]) -> list[Operand]:
     return [_operand(arg, f"{op.name}: {name}") for name, arg in zip(op.names, args, strict=True)]
 
 
+def _allocator(args: Sequence[Any]) -> Any:
+    return np.ma.empty if any(is_masked(getattr(arg, "_meta", None)) for arg in args) else np.empty
+
+
 def _in_halves(op: Op, args: Sequence[Any], axis: int) -> list[Any]:
     """The two halves of an element are in different chunks unless the packed axis is whole."""
     x = args[0]
@@ -115,7 +121,7 @@ def _by_chunk(op: Op, args: Sequence[Any]) -> list[Any]:
     shape, layouts = broadcast_shape(op, [each.shape for each in operands]), results_of(op, operands)
     summed = {index: like for index, like in enumerate(op.like) if like is not None and layouts[index].shape != shape}
     task, axes = _Task(_pickled(op, tuple(summed)), tuple(summed.values())), tuple(range(len(shape)))
-    empty = np.ma.empty if any(is_masked(getattr(arg, "_meta", None)) for arg in args) else np.empty
+    empty = _allocator(args)
 
     def meta(dtype: Any) -> Any:
         return empty((0,) * len(shape), dtype)
@@ -135,19 +141,64 @@ def _by_chunk(op: Op, args: Sequence[Any]) -> list[Any]:
     return results
 
 
+def _whole_loops(op: Op, frame: Frame) -> set[int]:
+    """Those of which a task needs all: what is reduced, counted, in groups or packed, and what a result lacks."""
+    whole = {loop for expr in topological(op.outputs) if expr.op in (*FOLDS, "loop_count") for loop in expr.attr}
+    whole.update(loop for view in frame.outputs for loop in set(range(frame.rank)) - span_of(view))
+    for view, packed in zip(frame.inputs, op.axes, strict=True):
+        whole.update(loop for axis in view if axis[1:] for loop in axis)
+        whole.update(() if packed is None else view[packed])
+    return whole
+
+
+def _by_rows(op: Op, frame: Frame, args: Sequence[Any]) -> list[Any]:
+    """For an op with a frame. Chunks that have to grow along some axes shrink along the others."""
+    whole, layouts = _whole_loops(op, frame), results_of(op, _operands(op, args))
+    loops = tuple(f"loop {loop}" for loop in range(frame.rank) if loop not in whole)
+
+    def indices(view: View, owner: int) -> tuple[str, ...]:
+        """An axis that is whole has an index of its own."""
+        return tuple(f"{owner}.{k}" if whole >= {*axis} else f"loop {axis[0]}" for k, axis in enumerate(view))
+
+    indexed: list[Any] = []
+    for position, (arg, view) in enumerate(zip(args, frame.inputs, strict=True)):
+        own = indices(view, position)
+        if any(index not in loops and arg.numblocks[k] > 1 for k, index in enumerate(own)):
+            arg = arg.rechunk(["auto" if index in loops and arg.size else -1 for index in own])
+        indexed += (arg, own if isinstance(arg, da.Array) else None)
+    task, empty = _Task(_pickled(op, ()), ()), _allocator(args)
+    name, meta = f"{op.name}-{tokenize(task, *args)}", empty((0,) * len(loops), object)
+    blocks = da.blockwise(task, loops, *indexed, name=name, meta=meta, concatenate=True)
+    results = []
+    for index, (view, layout) in enumerate(zip(frame.outputs, layouts, strict=True)):
+        own, meta = indices(view, index), empty((0,) * len(view), numpy_dtype(layout.dtype))
+        sizes = {k: size for k, size in zip(own, layout.shape, strict=True) if k not in loops}
+        results.append(da.blockwise(operator.getitem, own, blocks, loops, index, None, new_axes=sizes, meta=meta))
+    return results
+
+
 class DaskFrontend(ImmutableFrontend):
     name = "Dask arrays"
+    has_frames = True
 
     def adopt(self, value: Any, like: Any, label: str) -> Any:
         return as_numpy(value, label, self, keep_mask=True)
 
     def compute(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
         operands = _operands(op, args)
+        for name, operand in zip(op.names, operands, strict=True):
+            if op.frame is not None and _UNKNOWN in operand.shape:
+                raise ValueError(f"{op.name}: {name} must have a known shape; see compute_chunk_sizes")
         broadcast_shape(op, [each.shape for each in operands])
         # A lazy or masked parameter is checked when its chunk is computed.
         check_parameters(op, args, result_type(op, operands[0].dtype), lambda a: a if type(a) is np.ndarray else None)
         args = [da.from_array(arg, chunks=-1, asarray=False) if isinstance(arg, np.ndarray) else arg for arg in args]
+        if op.frame is not None:
+            return _by_rows(op, op.frame, args)
         return _by_chunk(op, args) if op.axes[0] is None else _in_halves(op, args, op.axes[0])
+
+    def shape(self, array: Any) -> tuple[Any, ...]:
+        return tuple(None if math.isnan(size) else size for size in array.shape)
 
     def uniform(self, op: Op, x: Any, low: Any, high: Any) -> Any:
         if math.isnan(x.size):

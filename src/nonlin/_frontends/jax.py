@@ -2,6 +2,7 @@
 
 JAX differentiates the casts, splits and sums around a formula, which are linear. The formula itself is a `custom_jvp`
 whose slopes are again such formulas, so every order comes from nonlin's rules, and reverse mode by transposition.
+So it is with reductions, between which the tangents pass through JAX's own sums.
 """
 
 import operator
@@ -17,15 +18,17 @@ from jax.custom_derivatives import SymbolicZero
 from nonlin._backends.portable import Evaluation, Library
 from nonlin._backends.portable.evaluate import Interpreter
 from nonlin._backends.portable.library import upper_half_mask
+from nonlin._backends.portable.slopes import shielded_links
 from nonlin._frontends.base import led_by_floats
 from nonlin._frontends.immutable import ImmutableFrontend, as_tensor_data, check_parameters, tensor_type
 from nonlin._frontends.numpy_library import numpy_dtype
-from nonlin._ir.derivative import derivative, flattened_by, product
+from nonlin._ir.derivative import flattened_by, product
 from nonlin._ir.expr import FALSE, ZERO, Expr, variable
 from nonlin._kernels import dtypes
 from nonlin._kernels.dtypes import DType
 from nonlin._kernels.integers import as_bound
 from nonlin._kernels.layout import result_type
+from nonlin._kernels.linear import loops_of
 from nonlin._kernels.op import Op, derived
 
 
@@ -51,6 +54,10 @@ class JaxLibrary(Library):
         biased = whole + (1.5 * 2.0**info.nmant + info.maxexp - 1)
         return jax.lax.bitcast_convert_type(_words(biased) << info.nmant, whole.dtype)
 
+    def size_as(self, size: Any, dtype: DType) -> Any:
+        """A symbol of jax.export becomes an integer first."""
+        return self.cast(float(size) if isinstance(size, int) else jnp.asarray(size), dtype)
+
 
 JAX = JaxLibrary(jnp)
 _TANGENT = variable("t[jax]")
@@ -66,32 +73,50 @@ def _flat(slope: Expr, numbers: Sequence[Expr]) -> Expr:
     return (test if if_true is ZERO else ~test) | flattened_by(slope, numbers)
 
 
+def _spread(value: Any, model: Any) -> Any:
+    """With the model's shape and sharding. XLA drops the model."""
+    return value if jax.typeof(value) == jax.typeof(model) else jnp.where(True, value, model)
+
+
+def _models(interpret: Interpreter, roots: Sequence[Expr], values: Sequence[Any]) -> list[Any]:
+    """For each root, what it would be like if it read every input. In a frame it keeps to its own loops."""
+    whole = reduce(operator.add, values)
+    if interpret.loops is None:
+        return [whole] * len(roots)
+    spans = [interpret.op.spans[root] for root in roots]
+    models = {span: JAX.total(whole, tuple(sorted({*range(whole.ndim)} - span))) for span in dict.fromkeys(spans)}
+    return [models[span] for span in spans]
+
+
 def _formula(interpret: Interpreter, roots: tuple[Expr, ...], leaves: Sequence[Expr], numbers: Sequence[Expr]) -> Any:
     """The values of `roots`, as a function of the values of `leaves`."""
-
-    def spread(result: Any, values: Sequence[Any]) -> Any:
-        """With the shape and the sharding that it would have if it read every input. XLA drops the unused sum."""
-        whole = reduce(operator.add, values)
-        return result if jax.typeof(result) == jax.typeof(whole) else jnp.where(True, result, whole)
+    op, loops = interpret.op, interpret.loops
 
     @jax.custom_jvp
     def formula(*values: Any) -> list[Any]:
-        return [spread(result, values) for result in interpret(roots, dict(zip(leaves, values, strict=True)))]
+        results = interpret(roots, dict(zip(leaves, values, strict=True)))
+        return [*map(_spread, results, _models(interpret, roots, values))]
 
-    def push_forward(values: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        moving = [(leaf, t) for leaf, t in zip(leaves, tangents, strict=True) if not isinstance(t, SymbolicZero)]
-        terms = [(k, derivative(root, leaf), t) for k, root in enumerate(roots) for leaf, t in moving]
-        terms = [term for term in terms if term[1] is not ZERO]
-        slopes = _formula(interpret, tuple(slope for _, slope, _ in terms), leaves, numbers)(*values)
+    def push_forward(values: Sequence[Any], given: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        tangents = {leaf: t for leaf, t in zip(leaves, given, strict=True) if not isinstance(t, SymbolicZero)}
+        links = shielded_links(op, roots, (*tangents,), loops is not None and 0 in loops.sizes)
+        flats = {link.slope: _flat(link.slope, numbers) for own in links.values() for link in own}
+        slopes = dict(zip(flats, _formula(interpret, (*flats,), leaves, numbers)(*values), strict=True))
+        tests = tuple(flat for flat in dict.fromkeys(flats.values()) if flat is not FALSE)
         constant = dict(zip(leaves, map(jax.lax.stop_gradient, values), strict=True))
-        sums: dict[int, Any] = {}
-        for (k, slope, t), value in zip(terms, slopes, strict=True):
-            # The select comes last here, so it comes first in reverse mode, where the slope is a finite 0.
-            flat = _flat(slope, numbers)
-            term = value * t if flat is FALSE else jnp.where(interpret((flat,), constant)[0], 0, value * t)
-            sums[k] = sums[k] + term if k in sums else term
+        masks = dict(zip(tests, interpret(tests, constant), strict=True))
+
+        def term(below: Expr, slope: Expr) -> Any:
+            """The select comes last here, so it comes first in reverse mode, where the slope is a finite 0."""
+            value = slopes[slope] * tangents[below]
+            return value if flats[slope] is FALSE else jnp.where(masks[flats[slope]], 0, value)
+
+        for expr, own in links.items():
+            tangent = reduce(operator.add, [term(*link) for link in own])
+            tangents[expr] = loops.sum(tangent, op.spans[expr], over) if loops and (over := loops_of(expr)) else tangent
         results = formula(*values)
-        return results, [sums[k] if k in sums else jnp.zeros_like(each) for k, each in enumerate(results)]
+        zeros = zip(roots, map(jnp.zeros_like, results), strict=True)
+        return results, [_spread(tangents.get(root, zero), zero) for root, zero in zeros]
 
     formula.defjvp(push_forward, symbolic_zeros=True)
     return formula
@@ -153,6 +178,7 @@ def _on_host(array: Any) -> Any:
 
 class JaxFrontend(ImmutableFrontend):
     name = "JAX arrays"
+    has_frames = True
 
     def adopt(self, value: Any, like: Any, label: str) -> Any:
         if type(value) in (int, float):

@@ -16,6 +16,7 @@ def _tensor(value: Any) -> Any:
 
 class KerasFrontend(Frontend):
     name = "Keras variables"
+    has_frames = True
 
     def adopt(self, value: Any, like: Any, label: str) -> Any:
         """The backend's own front end has the last word."""
@@ -28,6 +29,19 @@ class KerasFrontend(Frontend):
     def activate(self, op: Op, args: Sequence[Any], save: str | None = None, inplace: bool = False) -> Sequence[Any]:
         frontend, tensors = registry.resolve(op, [*map(_tensor, args)])
         return frontend.activate(op, tensors, save, inplace)
+
+    def before_update(self, array: Any, label: str) -> Any:
+        if not isinstance(array, keras.Variable):
+            return registry.frontend_of(array, label).before_update(array, label)
+        if "float" not in array.dtype:
+            raise TypeError(f"{label} is updated in place, so it must be a variable of floats, got {array.dtype}")
+        return keras.ops.copy(keras.ops.stop_gradient(_tensor(array)))
+
+    def update(self, array: Any, value: Any) -> None:
+        if isinstance(array, keras.Variable):
+            array.assign(keras.ops.stop_gradient(value))
+        else:
+            registry.frontend_of(array, "a statistic").update(array, value)
 
     def uniform(self, op: Op, x: Any, low: Any, high: Any) -> Any:
         return _tensor(low) + (_tensor(high) - _tensor(low)) * keras.random.uniform(keras.ops.shape(x))

@@ -8,9 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from nonlin._backends.portable.loops import Loops
 from nonlin._frontends.base import Frontend
 from nonlin._frontends.numpy_library import NUMPY
 from nonlin._ir.expr import Expr, node, select, variable
+from nonlin._ir.reductions import FOLDS
+from nonlin._ir.walk import topological
+from nonlin._kernels.frames import Frame, span_of
 from nonlin._kernels.layout import broadcast_shape
 from nonlin._kernels.op import Op, derived, parts
 
@@ -55,6 +59,26 @@ def _mask_of(op: Op, index: int, hidden: Any, args: Sequence[Any]) -> Any:
     return hidden if like is None else NUMPY.sum_like(~hidden, args[like]) == 0
 
 
+def _masks_in(frame: Frame, op: Op, args: Sequence[Any], masked: Sequence[int]) -> list[Any]:
+    """Those of the results. A reduction would take in what is hidden, so then nothing may be."""
+    loops, masks = Loops(frame, NUMPY.loop_sizes(op, args), NUMPY), list[Any]()
+    hiding = [position for position in masked if args[position].mask.any()]
+    if hiding and any(expr.op in (*FOLDS, "loop_count") for expr in topological(op.outputs)):
+        raise ValueError(
+            f"{op.name}: {op.names[hiding[0]]} has masked or missing elements, which a reduction does not skip; "
+            "fill them first"
+        )
+    for index, view in enumerate(frame.outputs):
+        hidden: Any = np.False_
+        for k in hiding:
+            if span_of(frame.inputs[k]) <= span_of(view):
+                pieces = [args[k].mask] if (axis := op.axes[k]) is None else NUMPY.halves(args[k].mask, axis)
+                hidden = hidden | loops.viewed(reduce(np.logical_or, pieces), frame.inputs[k])
+        hidden, axis = loops.placed(hidden, view), op.output_axis(index)
+        masks.append(hidden if axis is None else NUMPY.join([hidden, hidden], axis))
+    return masks
+
+
 def _wrapped(result: Any, models: Sequence[Any]) -> Any:
     model = next(filter(is_masked, models), models[0])
     return model.__array_wrap__(result) if is_subclassed(model) else result
@@ -67,9 +91,12 @@ def apply(frontend: Frontend, op: Op, args: Sequence[Any], out: Sequence[Any]) -
     if masked:
         if not all(map(is_masked, out)):
             raise TypeError(f"{op.name}: out must be a masked array, as {op.names[masked[0]]} is, got a plain one")
-        hidden = _hidden(op, args, masked)
-        masks = [_mask_of(op, index, hidden, args) for index in range(len(masks))]
-        op, plain = _blind(op, masked != [0]), [*plain, hidden]
+        if op.frame is not None:
+            masks = _masks_in(op.frame, op, args, masked)
+        else:
+            hidden = _hidden(op, args, masked)
+            masks = [_mask_of(op, index, hidden, args) for index in range(len(masks))]
+            op, plain = _blind(op, masked != [0]), [*plain, hidden]
     values = frontend.apply(op, plain, targets)
     results = out or [_wrapped(value, [args[like or 0], *args]) for value, like in zip(values, op.like, strict=True)]
     for result, mask in zip(results, masks, strict=True):

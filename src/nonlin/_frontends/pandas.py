@@ -9,9 +9,10 @@ import pandas as pd
 
 from nonlin._frontends import numpy
 from nonlin._frontends.immutable import ImmutableFrontend, as_numpy
-from nonlin._frontends.labels import half_shape, order_of
+from nonlin._frontends.labels import Axis, Named, Owners, half_shape, order_of
 from nonlin._frontends.numpy_library import element_type
 from nonlin._frontends.numpy_subclasses import is_masked
+from nonlin._kernels.frames import Frame
 from nonlin._kernels.layout import broadcast_shape
 from nonlin._kernels.op import Op
 
@@ -88,13 +89,50 @@ def _by_column(op: Op, args: Sequence[Any], shape: tuple[int, ...]) -> list[Sequ
     return [numpy.FRONTEND.apply(op, _arrays(op, [column(arg, k) for arg in args])) for k in range(shape[1])]
 
 
+def _in_frame(op: Op, frame: Frame, args: Sequence[Any]) -> list[Any]:
+    """Axes meet by position, and their labels then have to agree. Columns of several dtypes are promoted to one."""
+    labelled = [position for position, arg in enumerate(args) if _is_labelled(arg)]
+    owners, aligned = Owners(frame, labelled), list(args)
+
+    def labels(axis: Axis, size: int) -> Any:
+        """The first half of a packed axis lends its own."""
+        return args[axis.position].axes[axis.number][:size]
+
+    for k in labelled:
+        for number, loops in enumerate(frame.inputs[k] if op.axes[k] is None else ()):
+            own, label = args[k].axes[number], f"{op.name}: {op.names[k]}"
+            order = order_of(own, labels(owners[loops], len(own)), label, f"axis {owners[loops].number}")
+            aligned[k] = aligned[k] if order is None else aligned[k].take(order, number)
+    results = []
+    for index, values in enumerate(numpy.FRONTEND.apply(op, _arrays(op, aligned))):
+        like, axes = op.like[index], [*zip(owners.of_result(op, index), values.shape, strict=True)]
+        if like in labelled:
+            result = _labelled(values, aligned[like])
+            results.append(result if op.axes[like] is not None else _reordered(result, args[like].axes, op.name))
+        elif like is not None or not values.ndim:
+            results.append(values[()])
+        elif values.ndim > 2:
+            raise ValueError(f"{op.name}: a pandas object has at most two axes, got a result of shape {values.shape}")
+        else:
+            found = [labels(axis, size) if axis else pd.RangeIndex(size) for axis, size in axes]
+            name = args[labelled[0]].name if args[labelled[0]].ndim == 1 else None
+            model = pd.DataFrame(False, *found) if found[1:] else pd.Series(False, *found, name=name)
+            results.append(_labelled(values, model))
+        if _is_labelled(results[-1]):
+            results[-1].attrs = args[labelled[0] if like is None else like].attrs
+    return results
+
+
 class PandasFrontend(ImmutableFrontend):
     name = "pandas objects"
+    has_frames = True
 
     def adopt(self, value: Any, like: Any, label: str) -> Any:
         return as_numpy(value, label, self)
 
     def compute(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
+        if op.frame is not None:
+            return _in_frame(op, op.frame, args)
         packed = op.axes[0] is not None and _is_labelled(args[0])
         pieces = [args[0].iloc[tuple(map(slice, half_shape(op, args[0].shape)))] if packed else args[0], *args[1:]]
         lead = max(filter(_is_labelled, pieces), key=np.ndim)
@@ -123,6 +161,12 @@ class PandasFrontend(ImmutableFrontend):
                 result = result if like is None else _reordered(result, args[like].axes, op.name)
             results.append(result)
         return results
+
+    def shape(self, array: Any) -> tuple[int, ...]:
+        return tuple(map(Named, array.shape) if _is_labelled(array) else array.shape)
+
+    def is_one(self, size: Any) -> bool:
+        return size == 1 and not isinstance(size, Named)
 
     def uniform(self, op: Op, x: Any, low: Any, high: Any) -> Any:
         draws = numpy.FRONTEND.uniform(op, x, 0.0, 1.0)

@@ -11,13 +11,14 @@ import numpy as np
 import tensorflow as tf
 
 from nonlin._backends.portable import Library, evaluate
-from nonlin._backends.portable.library import upper_half_mask
+from nonlin._backends.portable.library import shape_of, upper_half_mask
 from nonlin._frontends import numpy
 from nonlin._frontends.base import led_by_floats
 from nonlin._frontends.immutable import ImmutableFrontend, as_tensor_data, check_parameters, tensor_type
 from nonlin._frontends.numpy_library import NUMPY
 from nonlin._kernels import dtypes
 from nonlin._kernels.dtypes import DType
+from nonlin._kernels.frames import shape_in
 from nonlin._kernels.layout import broadcast_shape
 from nonlin._kernels.op import Op, vjp
 
@@ -28,6 +29,8 @@ def _is_number(value: Any) -> bool:
 
 class TensorFlowLibrary(Library):
     """In a graph any size, and even the rank, may be unknown until it runs."""
+
+    lacks = frozenset({"max"})  # under XLA
 
     def dtype_of(self, array: Any) -> DType:
         return dtypes.BY_NAME[array.dtype.name]
@@ -80,6 +83,24 @@ class TensorFlowLibrary(Library):
         _, axes = tf.raw_ops.BroadcastGradientArgs(s0=tf.shape(array), s1=tf.shape(model))
         return tf.ensure_shape(tf.reshape(tf.reduce_sum(array, axes), tf.shape(model)), model.shape)
 
+    def loop_sizes(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
+        assert op.frame is not None
+        return op.frame.sizes(self.piece_sizes(op, args))
+
+    def sizes(self, array: Any) -> Sequence[Any]:
+        known = shape_of(array)
+        return [tf.shape(array, tf.int64)[axis] if size is None else size for axis, size in enumerate(known)]
+
+    def expand(self, array: Any, shape: Sequence[Any]) -> Any:
+        known = [size if isinstance(size, int) else None for size in shape]
+        return array if array.shape.as_list() == known else tf.ensure_shape(tf.broadcast_to(array, shape), known)
+
+    def total(self, array: Any, axes: tuple[int, ...]) -> Any:
+        return tf.reduce_sum(array, axes, keepdims=True)
+
+    def peak(self, array: Any, axes: tuple[int, ...]) -> Any:
+        return tf.reduce_max(array, axes, keepdims=True)
+
 
 TENSORFLOW = TensorFlowLibrary(tf)
 
@@ -128,8 +149,25 @@ def _differentiable(op: Op, args: Sequence[Any]) -> Sequence[Any]:
     return list(tf.custom_gradient(activation)(*(args[position] for position in wrt)))
 
 
+def _check_loops(op: Op, args: Sequence[Any]) -> None:
+    """A size that is unknown has been taken not to be 1, so it must not turn out to need broadcasting."""
+    if op.frame is None:
+        return
+    shapes = TENSORFLOW.piece_sizes(op, args)
+    if all(isinstance(size, int) for shape in shapes for size in shape):
+        broadcast_shape(op, [*map(shape_of, args)])
+        return
+    sizes = op.frame.sizes(shapes)
+    for name, view, shape in zip(op.names, op.frame.inputs, shapes, strict=True):
+        message = f"{op.name}: {name} must have the sizes of the others, since an unknown size is not broadcast"
+        if view:
+            expected = tf.cast(tf.stack(shape_in(view, sizes)), tf.int64)
+            tf.debugging.assert_equal(tf.cast(tf.stack(shape), tf.int64), expected, message)
+
+
 class TensorFlowFrontend(ImmutableFrontend):
     name = "TensorFlow tensors"
+    has_frames = True
 
     def adopt(self, value: Any, like: Any, label: str) -> Any:
         return tf.convert_to_tensor(as_tensor_data(value, label, self, wide=like.dtype == tf.float64))
@@ -138,7 +176,24 @@ class TensorFlowFrontend(ImmutableFrontend):
         op, args = led_by_floats(op, [arg if _is_number(arg) else tf.convert_to_tensor(arg) for arg in args])
         result = tensor_type(op, [None if _is_number(arg) else arg.dtype.name for arg in args])
         check_parameters(op, args, result, _on_host)
+        _check_loops(op, args)
         return _differentiable(op, args)
+
+    def shape(self, array: Any) -> tuple[int, ...]:
+        if array.shape.rank is None:
+            raise TypeError("this formula needs the rank of each tensor, got one of unknown rank; see tf.ensure_shape")
+        return tuple(array.shape)
+
+    def length(self, array: Any) -> int | None:
+        return super().length(array) if array.shape.rank else None
+
+    def before_update(self, array: Any, label: str) -> Any:
+        if not (isinstance(array, tf.Variable) and array.dtype.is_floating):
+            raise TypeError(f"{label} is updated in place, so it must be a tf.Variable of floats")
+        return tf.stop_gradient(array)
+
+    def update(self, array: Any, value: Any) -> None:
+        array.assign(value)
 
     def uniform(self, op: Op, x: Any, low: Any, high: Any) -> Any:
         dtype = dtypes.FLOAT64 if x.dtype == tf.float64 else dtypes.FLOAT32

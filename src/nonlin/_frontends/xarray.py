@@ -1,7 +1,8 @@
 """xarray objects: arguments align by dimension name and by label, and the data goes to its own front end."""
 
+import math
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ import xarray as xr
 from nonlin._frontends import registry
 from nonlin._frontends.base import Frontend
 from nonlin._frontends.immutable import as_numpy
-from nonlin._frontends.labels import half_shape, order_of
+from nonlin._frontends.labels import Named, Owners, half_shape, order_of
+from nonlin._kernels.frames import Frame
 from nonlin._kernels.op import Op
 
 
@@ -76,16 +78,20 @@ class _Frame:
         sizes = self.sizes | dict(members[0].sizes)
         if tuple(data.shape) != tuple(sizes[dim] for dim in self.dims) and not np.isnan(data.shape).any():
             raise ValueError(f"{label} must fit the dimensions {sizes}, got one that broadcasts to shape {data.shape}")
-        arrays = [each for each in members if isinstance(each, xr.DataArray)]
         variable = xr.Variable(self.dims, data, dict(self.lead.attrs)).transpose(*self.sizes)
-        if not arrays:
-            return variable
-        result = xr.DataArray(variable, name=arrays[0].name)
-        for each in arrays:
-            fits = {name for name, c in each.coords.items() if all(sizes[dim] == c.sizes[dim] for dim in c.dims)}
-            unwanted = [name for name in each.coords if name in result.coords or name not in fits]
-            result = result.assign_coords(each.drop_vars(unwanted).coords)
-        return result
+        return _with_coords(variable, members, lambda coord: all(sizes[dim] == coord.sizes[dim] for dim in coord.dims))
+
+
+def _with_coords(variable: Any, members: Sequence[Any], fits: Callable[[Any], bool]) -> Any:
+    """With the first name among the members, and the coordinates that fit."""
+    arrays = [each for each in members if isinstance(each, xr.DataArray)]
+    if not arrays:
+        return variable
+    result = xr.DataArray(variable, name=arrays[0].name)
+    for each in arrays:
+        unwanted = [name for name, coord in each.coords.items() if name in result.coords or not fits(coord)]
+        result = result.assign_coords(each.drop_vars(unwanted).coords)
+    return result
 
 
 def _first_half(op: Op, packed: Any) -> Any:
@@ -97,8 +103,52 @@ def _with_data(model: Any, data: Any) -> Any:
     return model.copy(deep=False, data=data).drop_encoding()
 
 
+class _Positions:
+    """For an op with a frame, whose axes meet by position. Their names and labels then have to agree."""
+
+    def __init__(self, op: Op, frame: Frame, args: Sequence[Any]) -> None:
+        labelled = [position for position, arg in enumerate(args) if _is_labelled(arg)]
+        self.op, self.args, self.owners = op, args, Owners(frame, labelled)
+        self.names = {loops: args[position].dims[number] for loops, (position, number) in self.owners.items()}
+        self.pieces = [_first_half(op, arg) if k == 0 and k in labelled else arg for k, arg in enumerate(args)]
+        self.indexes: dict[Hashable, Any] = {}
+        for k in labelled:
+            wanted = tuple(self.names[loops] for loops in frame.inputs[k])
+            if args[k].dims != wanted or len({*self.names.values()}) < len(self.names):
+                raise ValueError(
+                    f"{op.name}: axes meet by position in a formula with reductions or dropout, so their names must "
+                    f"too, got {' and '.join(f'{op.names[j]} with {args[j].dims}' for j in labelled)}"
+                )
+            self.indexes = dict(getattr(self.pieces[k], "indexes", {})) | self.indexes
+        self.members = [self.aligned(self.pieces[k], op.names[k]) for k in labelled]
+
+    def aligned(self, array: Any, name: str) -> Any:
+        return _reordered(array, self.indexes, f"{self.op.name}: {name}")
+
+    def data(self, position: int) -> Any:
+        arg, is_packed = self.args[position], self.op.axes[position] is not None
+        return (arg if is_packed else self.aligned(arg, self.op.names[position])).data if _is_labelled(arg) else arg
+
+    def result(self, index: int, data: Any) -> Any:
+        """A reduced axis that stays has its name and no labels."""
+        op, lead, view = self.op, self.members[0], self.owners.frame.outputs[index]
+        if (like := op.like[index]) is not None:
+            if not _is_labelled(model := self.args[like]):
+                return data if data.ndim else xr.DataArray(data)
+            result = _with_data(model if op.axes[like] is not None else self.aligned(model, op.names[like]), data)
+            return _reordered(result, getattr(model, "indexes", {}), op.name)
+        dims = [self.names.get(loops) for loops in view]
+        if len(view) == lead.ndim:
+            dims = [dim if loops else own for dim, own, loops in zip(dims, lead.dims, view, strict=True)]
+        if None in dims or len({*dims}) < len(dims):
+            raise ValueError(f"{op.name}: an axis of a result of shape {data.shape} has no name; pass the arrays' data")
+        variable, labelled = xr.Variable(dims, data, dict(lead.attrs)), {self.names.get(loops) for loops in view}
+        return _with_coords(variable, self.members, lambda coord: labelled.issuperset(coord.dims))
+
+
 class XarrayFrontend(Frontend):
     name = "xarray objects"
+    has_frames = True
 
     def adopt(self, value: Any, like: Any, label: str) -> Any:
         if isinstance(value, getattr(sys.modules.get("dask.array"), "Array", ())):
@@ -108,6 +158,8 @@ class XarrayFrontend(Frontend):
     def apply(self, op: Op, args: Sequence[Any], out: Sequence[Any] = ()) -> Sequence[Any]:
         if any(isinstance(arg, xr.Dataset) for arg in args):
             return self._each_variable(op, args, out)
+        if op.frame is not None:
+            return self._by_position(op, _Positions(op, op.frame, args), out)
         frame, labels = _Frame(op, args), [f"{op.name}: {name}" for name in op.names]
         data = [
             arg if not _is_labelled(arg) else frame.data(arg, label) if axis is None else arg.data
@@ -127,6 +179,19 @@ class XarrayFrontend(Frontend):
             else:
                 results.append(value if value.ndim else xr.DataArray(value))
         return results
+
+    def _by_position(self, op: Op, positions: _Positions, out: Sequence[Any]) -> Sequence[Any]:
+        frontend, data = registry.resolve(op, [*map(positions.data, range(len(op.inputs)))])
+        if not out:
+            return [positions.result(*each) for each in enumerate(frontend.apply(op, data))]
+        for target, view in zip(out, positions.owners.frame.outputs, strict=False):
+            if _is_labelled(target):
+                named = all(positions.names.get(loops, dim) == dim for loops, dim in zip(view, target.dims, strict=False))
+                if not named or positions.aligned(target, "out") is not target:
+                    raise ValueError(f"{op.name}: out must have the result's dimensions and labels in the same order")
+                target.data = target.data  # as in `_target`
+        frontend.apply(op, data, [each.data if _is_labelled(each) else each for each in out])
+        return out
 
     def _target(self, op: Op, frame: _Frame, index: int, out: Any) -> Any:
         if not _is_labelled(out):
@@ -170,6 +235,15 @@ class XarrayFrontend(Frontend):
         data = x.data if _is_labelled(x) else x
         draws = registry.frontend_of(data, f"{op.name}: {op.names[0]}").uniform(op, data, 0.0, 1.0)
         return low + (high - low) * (_with_data(x, draws) if _is_labelled(x) else draws)
+
+    def shape(self, array: Any) -> tuple[Any, ...]:
+        if isinstance(array, xr.Dataset):
+            raise TypeError("a formula with reductions or dropout numbers its axes, and a Dataset has none; use its map")
+        sizes = [None if math.isnan(size) else size for size in array.shape]
+        return tuple(Named(1) if size == 1 and _is_labelled(array) else size for size in sizes)
+
+    def is_one(self, size: Any) -> bool:
+        return size == 1 and not isinstance(size, Named)
 
     def length(self, array: Any) -> int | None:
         return None if isinstance(array, xr.Dataset) else super().length(array)

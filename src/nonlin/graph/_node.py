@@ -27,6 +27,7 @@ Rule: TypeAlias = Callable[["Node", "Node"], "Sequence[Node | None] | Node"]
 
 RULES: dict[str, Rule] = {}  # those that users have registered, by op name
 _serials = itertools.count()
+REDUCTIONS = frozenset({"sum", "mean", "amax"})  # of nonlin.math; a graph has no such ops
 
 
 def _operator(name: str, function: Callable[..., Any], *, reflected: bool = False) -> Callable[..., Node]:
@@ -306,6 +307,8 @@ class Operation(Node):
 
 def lift(name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Node:
     """Trace a function of expressions. Numbers are constants of the trace, as they are in a formula."""
+    if name in REDUCTIONS:
+        raise TypeError(f"m.{name}: graph nodes cannot be reduced; subclass Node, or call a formula on plain arrays")
     inputs: dict[Expr, Node] = {}
 
     def traced(key: int | str, value: Any) -> Any:

@@ -4,11 +4,11 @@ from typing import Any
 
 from nonlin import math
 from nonlin._catalog import catalog
-from nonlin.graph._node import RULES, Rule, derived_rule
+from nonlin.graph._node import REDUCTIONS, RULES, Rule, derived_rule
 
 _OPERATORS = "add sub mul div floordiv mod neg pos lt le gt ge eq ne and or not ones_like zeros_like sum_like"
 _FUNCTIONS = [name for name in math.__all__ if hasattr(getattr(math, name), "__wrapped__")]
-_BUILT_IN = frozenset([*_OPERATORS.split(), *_FUNCTIONS, *catalog()])
+_BUILT_IN = frozenset([*_OPERATORS.split(), *_FUNCTIONS, *catalog()]) - REDUCTIONS
 # Programs from before nonlin.math had these register rules for ops of their own under the same names.
 _UNRESERVED = """acos acosh asin asinh atan2 atanh cbrt ceil cosh erfinv exp2 fmod hypot lerp log2 log10 logaddexp sinh
     tan trunc"""

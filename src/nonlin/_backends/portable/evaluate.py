@@ -40,7 +40,8 @@ class _Steps:
         self, roots: Sequence[Expr], compute: DType, result: DType, lacks: frozenset[str], spans: Spans | None = None
     ) -> None:
         self._compute, self._result = compute, result
-        roots = roots if spans is None else steadied(roots, refine=compute is dtypes.FLOAT32)
+        if spans is not None:
+            roots = steadied(roots, refine=compute is dtypes.FLOAT32, max_skips_nan="max" in lacks)
         real = compute.kind == "float"
         accuracy = precision.FLOAT64 if compute is dtypes.FLOAT64 else precision.FLOAT32
         accuracy = replace(accuracy, has_spare_bits=result is not compute)

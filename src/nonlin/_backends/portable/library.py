@@ -18,6 +18,7 @@ class Library(ABC):
     """Arithmetic, comparisons, &, | and ~ are the arrays' own operators. The defaults follow NumPy's names."""
 
     # Any of exp, expm1, log1p and tanh that is missing, inaccurate or slow. A polynomial then takes its place.
+    # Also max, if `peak` may pass over a NaN.
     lacks: frozenset[str] = frozenset()
 
     def __init__(self, namespace: Any) -> None:
@@ -75,6 +76,11 @@ class Library(ABC):
         """Its shape, in the form that `reshape` and `expand` take."""
         return shape_of(array)
 
+    def piece_sizes(self, op: Op, args: Sequence[Any]) -> list[Sequence[Any]]:
+        """Those of each argument, or of one of its halves."""
+        pairs = zip(args, op.axes, strict=True)
+        return [self.sizes(arg if axis is None else self.halves(arg, axis)[0]) for arg, axis in pairs]
+
     def size_as(self, size: Any, dtype: DType) -> Any:
         return self.cast(size, dtype)
 
@@ -92,7 +98,7 @@ class Library(ABC):
         return self.xp.sum(array, axes, keepdims=True)
 
     def peak(self, array: Any, axes: tuple[int, ...]) -> Any:
-        """The maximum likewise: NaN if any element is, and −inf if there are none."""
+        """The maximum likewise: −inf if there are no elements."""
         return self.xp.max(array, axes, keepdims=True, initial=-math.inf)
 
     def kept(self, statistic: Any) -> Any:

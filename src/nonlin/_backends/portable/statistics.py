@@ -13,7 +13,7 @@ def _is_mean_of(mean: Expr, term: Expr) -> bool:
     return total.op == "loop_sum" and total.args[0] is term and mean.args[-1] is loop_count(total.attr)
 
 
-def steadied(roots: Sequence[Expr], *, refine: bool) -> list[Expr]:
+def steadied(roots: Sequence[Expr], *, refine: bool, max_skips_nan: bool) -> list[Expr]:
     """The same values. With `refine`, the deviations from a mean lose their own mean, which is that one's error.
 
     The term of a maximum goes through a select. Otherwise a compiler may fuse its last product into the difference
@@ -28,6 +28,8 @@ def steadied(roots: Sequence[Expr], *, refine: bool) -> list[Expr]:
             total, count = expr.args[1].args
             error = loop_sum(value, total.attr) / count
             value = value - select(abs(error) < math.inf, error, 0)
+        if max_skips_nan and expr.op == "loop_max":
+            value = value + loop_sum(select(args[0] != args[0], math.nan, 0), expr.attr)
         return select(value != value, math.nan, value) if expr in terms and expr.op not in INPUTS else value
 
     return transform(roots, visit)

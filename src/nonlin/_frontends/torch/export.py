@@ -2,7 +2,8 @@
 
 Autograd would get the gradient of those operations wrong: it knows nothing of what a formula declares, takes |x| to be
 flat at 0, and leaks NaN out of dead branches. So the value is computed from detached inputs, and each input x comes
-back in as − slope·(x.detach() − x), which is 0 and has the right gradient.
+back in as − slope·(x.detach() − x), which is 0 and has the right gradient. With reductions that is a chain of such
+products, with sums between them.
 """
 
 import math
@@ -13,11 +14,14 @@ from typing import Any
 import torch
 
 from nonlin._backends.portable import evaluate
+from nonlin._backends.portable.slopes import links
 from nonlin._frontends.torch import shapes
 from nonlin._frontends.torch.library import device_of, element_type, shape_of
 from nonlin._frontends.torch.portable import TorchLibrary, with_boolean_masks
-from nonlin._ir.derivative import derivative
-from nonlin._ir.expr import ZERO, Expr, node, select, variable
+from nonlin._ir.expr import Expr, node, select, variable
+from nonlin._ir.reductions import loop_sum
+from nonlin._kernels.dtypes import DType
+from nonlin._kernels.linear import loops_of
 from nonlin._kernels.op import Op, derived
 
 Tensor = torch.Tensor
@@ -50,33 +54,45 @@ class _TracedLibrary(_StandardLibrary):
     def sum_like(self, array: Any, model: Any) -> Any:
         return array.sum_to_size(model.shape) if isinstance(model, Tensor) else array.sum()
 
+    def loop_sizes(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
+        assert op.frame is not None
+        shapes.broadcast_shape(op, args)
+        return op.frame.sizes(self.piece_sizes(op, args))
+
+    def size_as(self, size: Any, dtype: DType) -> Any:
+        return self.cast(size, dtype)
+
+    def expand(self, array: Any, shape: Sequence[Any]) -> Any:
+        return array.expand(shape)
+
 
 @derived
 def _with_slopes(op: Op, moving: tuple[int, ...]) -> tuple[Op, bool]:
     """The op with a zero step as a further input for each input in `moving`, and whether its slopes vary with those."""
     steps = [(variable(f"step[{position}]"), op.axes[position]) for position in moving]
-    widened = op.with_inputs(steps)
-    flows = [
-        flow
+    frame = op.frame and op.reframed([op.frame.inputs[position] for position in moving], op.frame.outputs)
+    widened = op.with_inputs(steps, frame=frame)
+    tangents = {
+        piece: step
         for k, position in enumerate(moving, len(op.inputs))
-        for flow in zip(op.pieces(position), widened.pieces(k), strict=True)
-    ]
-    slopes: list[Expr] = []
+        for piece, step in zip(op.pieces(position), widened.pieces(k), strict=True)
+    }
+    leaves, wrapped = (*tangents,), {each for each in op.outputs if each.op in ("join", "typed")}
+    found = links(op, tuple(y for each in op.outputs for y in (each.args if each in wrapped else [each])), leaves)
+    for expr, own in found.items():
+        # inf·0 would spoil the value.
+        terms = [select(abs(slope) < math.inf, slope, 0) * tangents[below] for below, slope in own]
+        tangents[expr] = loop_sum(sum(terms[1:], terms[0]), loops_of(expr))
 
     def attached(y: Expr) -> Expr:
-        result = y
-        for piece, step in flows:
-            if (slope := derivative(y, piece)) is not ZERO:
-                slopes.append(slope)
-                result = result - select(abs(slope) < math.inf, slope, 0) * step  # inf·0 would spoil the value
-        return result
+        return y - tangents[y] if y in tangents else y
 
     outputs = tuple(
-        node(each.op, tuple(map(attached, each.args)), each.attr) if each.op in ("join", "typed") else attached(each)
+        node(each.op, tuple(map(attached, each.args)), each.attr) if each in wrapped else attached(each)
         for each in op.outputs
     )
-    curved = any(derivative(slope, piece) is not ZERO for slope in slopes for piece, _ in flows)
-    return replace(widened, outputs=outputs), curved
+    slopes = tuple(link.slope for own in found.values() for link in own)
+    return replace(widened, outputs=outputs), not {*leaves, *links(op, slopes, leaves)}.isdisjoint(slopes)
 
 
 def _step(x: Tensor, curved: bool) -> Tensor:
@@ -92,7 +108,7 @@ def run(op: Op, args: Sequence[Any]) -> list[Tensor]:
     library = (_TracedLibrary if torch.jit.is_tracing() else _StandardLibrary)(device_of(args))
     values = [arg.detach() if isinstance(arg, Tensor) else arg for arg in with_boolean_masks(op, args)]
     if torch.onnx.is_in_onnx_export():
-        library.lacks = frozenset({"expm1", "log1p", "tanh"})  # the first two would become eˣ − 1 and ln(1 + x)
+        library.lacks = frozenset({"expm1", "log1p", "tanh", "max"})  # the first two become eˣ − 1 and ln(1 + x)
     elif args[0].is_floating_point():
         moving = tuple(position for position, tensor in tensors.items() if tensor.is_floating_point())
         op, curved = _with_slopes(op, moving)
