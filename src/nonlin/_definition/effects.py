@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from nonlin._definition.formula import Variant
 from nonlin._frontends.base import Frontend
 from nonlin._ir import primitives
-from nonlin._ir.expr import FALSE, Expr
+from nonlin._ir.expr import FALSE, ZERO, Expr
 from nonlin._ir.walk import inputs_of, substitute
 from nonlin._kernels.op import Op, derived
 
@@ -42,6 +42,14 @@ def with_updates(op: Op, updates: tuple[tuple[int, Expr], ...]) -> Op:
         if added
         else op
     )
+
+
+@derived
+def _zeros(op: Op, count: int, position: int) -> Op:
+    """Zeros in the shape of the input at `position`, from the first `count` inputs."""
+    assert op.frame is not None
+    frame = op.frame._replace(inputs=op.frame.inputs[:count], outputs=(op.frame.inputs[position],))
+    return Op(op.name, op.inputs[:count], (ZERO,), (None,), op.axes[:count], frame=frame)
 
 
 class Effects(NamedTuple):
@@ -81,12 +89,10 @@ class Effects(NamedTuple):
         return draws
 
     def _model(self, args: Sequence[Any], position: int) -> Any:
-        """An argument with the shape of a draw."""
+        """An array with the shape of a draw."""
         if (frame := self.op.frame) is None:
             return args[0]
         for arg, view, packed in zip(args, frame.inputs, self.op.axes, strict=False):
             if view == frame.inputs[position] and packed is None and not isinstance(arg, int | float):
                 return arg
-        raise TypeError(
-            f"{self.op.name}: with these {self.frontend.name}, what is dropped must have the shape of an argument"
-        )
+        return self.frontend.apply(_zeros(self.op, len(args), position), args)[0]
