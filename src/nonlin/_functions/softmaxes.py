@@ -4,7 +4,7 @@ from typing import Any
 
 from nonlin import math as m
 from nonlin._definition import activation
-from nonlin._ir.primitives import rounded, typed
+from nonlin._ir.primitives import rounded, surrogate, typed
 from nonlin._ir.reductions import Dims, squeezed
 from nonlin._kernels import dtypes
 from nonlin.math import Expr
@@ -45,7 +45,10 @@ def log_softmax(x: Expr, dim: Dims = -1, dtype: Any = None) -> Expr:
     if dtype is not None:
         return _in_dtype(log_softmax, x, dim, dtype)
     shifted = x - _peak(x, dim)
-    y = shifted - m.log(m.sum(m.exp(shifted), dim))
+    powers, is_peak = m.exp(shifted), shifted == 0
+    # The peak's 1 is summed apart, so that a probability near 1 keeps its small logarithm.
+    excess = m.sum(m.where(is_peak, 0, powers), dim) + (m.sum(m.where(is_peak, 1, 0), dim) - 1)
+    y = shifted - m.log1p(surrogate(excess, m.sum(powers, dim)))
     return m.from_output(y, {x: 1, _weighted_sum(x, m.exp(y), dim): -1})
 
 
