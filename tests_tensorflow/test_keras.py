@@ -28,6 +28,10 @@ def test_a_model_trains_as_with_keras_own_activation_and_is_saved(tmp_path):
     assert np.array_equal(loaded(X), ours(X))
 
 
+def test_a_variable_is_an_argument_as_it_is():
+    np.testing.assert_allclose(nonlin.swish(X, keras.Variable(np.float32(2))), nonlin.swish(X, 2))
+
+
 def test_a_saved_name_imports_nothing():
     with pytest.raises(ValueError, match="import this"):
         nonlin.Activation.from_config({"module": "this", "name": "s"})

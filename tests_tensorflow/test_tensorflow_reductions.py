@@ -74,7 +74,10 @@ def test_statistics_and_special_values(mode):
 @pytest.mark.parametrize("variable", [tf.Variable, keras.Variable])
 def test_running_statistics_are_assigned(variable, mode):
     x = arguments()[0]
-    mean, variance = variable(np.zeros(4, np.float32), trainable=False), variable(np.ones(4, np.float32), trainable=False)
+    mean, variance = (
+        variable(np.zeros(4, np.float32), trainable=False),
+        variable(np.ones(4, np.float32), trainable=False),
+    )
 
     def step(x):
         with tf.GradientTape() as tape:
@@ -123,7 +126,7 @@ def test_a_keras_model_trains_at_any_batch_size():
     model.compile(keras.optimizers.Adam(0.05), "mse")
     losses = model.fit(x, x[:, :1] - 2, epochs=15, verbose=0).history["loss"]
     assert losses[-1] < losses[0] / 3 and (block.weight.numpy() != 1).all()
-    assert_allclose(block.mean.numpy(), 2, atol=0.5)
+    assert_allclose(block.mean.numpy(), x.mean(0), atol=0.15)
 
 
 def test_errors():

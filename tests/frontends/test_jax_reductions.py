@@ -18,7 +18,9 @@ def slope(f):
     return jax.jit(jax.grad(lambda *args: f(*args).sum()))
 
 
-@pytest.mark.parametrize("pair", [p if p.name in QUICK else pytest.param(p, marks=pytest.mark.long) for p in PAIRS], ids=str)
+@pytest.mark.parametrize(
+    "pair", [p if p.name in QUICK else pytest.param(p, marks=pytest.mark.long) for p in PAIRS], ids=str
+)
 def test_values_and_gradients(pair):
     args = arguments()
     g = np.sin(np.float32(wanted := expected(pair, *args)) * 9)

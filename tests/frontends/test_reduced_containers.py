@@ -130,7 +130,11 @@ def test_pandas():
 
 def test_masked_arrays_and_other_subclasses():
     x, hidden = np.ma.MaskedArray(X, X > 1), np.ma.MaskedArray(W, [0, 1, 0, 0])
-    for call in (nonlin.softmax, lambda x: nonlin.logsumexp(x, 0), lambda x: nonlin.softmax(da.from_array(x)).compute()):
+    for call in (
+        nonlin.softmax,
+        lambda x: nonlin.logsumexp(x, 0),
+        lambda x: nonlin.softmax(da.from_array(x)).compute(),
+    ):
         with pytest.raises(ValueError, match="x has masked or missing elements"):
             call(x)
     close(nonlin.softmax(np.ma.MaskedArray(X, False)), nonlin.softmax(X))

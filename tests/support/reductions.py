@@ -91,7 +91,9 @@ def expected_gradients(pair, g, *args):
     found = []
     for k, arg in enumerate(args):
         direction = np.cos(np.arange(arg.size)).reshape(arg.shape)
-        moved = [np.complex128(each) + 1e-30j * direction if j == k else np.float64(each) for j, each in enumerate(args)]
+        moved = [
+            np.complex128(each) + 1e-30j * direction if j == k else np.float64(each) for j, each in enumerate(args)
+        ]
         found.append((direction, np.sum(g * np.imag(pair.textbook(np, *moved))) / 1e-30))
     return found
 

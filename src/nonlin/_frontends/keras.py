@@ -11,7 +11,8 @@ from nonlin._kernels.op import Op
 
 
 def _tensor(value: Any) -> Any:
-    return keras.ops.convert_to_tensor(value) if isinstance(value, keras.Variable) else value
+    """To TensorFlow the variable itself is a tensor already."""
+    return keras.ops.convert_to_tensor(value.value) if isinstance(value, keras.Variable) else value
 
 
 class KerasFrontend(Frontend):

@@ -186,7 +186,9 @@ class XarrayFrontend(Frontend):
             return [positions.result(*each) for each in enumerate(frontend.apply(op, data))]
         for target, view in zip(out, positions.owners.frame.outputs, strict=False):
             if _is_labelled(target):
-                named = all(positions.names.get(loops, dim) == dim for loops, dim in zip(view, target.dims, strict=False))
+                named = all(
+                    positions.names.get(loops, dim) == dim for loops, dim in zip(view, target.dims, strict=False)
+                )
                 if not named or positions.aligned(target, "out") is not target:
                     raise ValueError(f"{op.name}: out must have the result's dimensions and labels in the same order")
                 target.data = target.data  # as in `_target`
@@ -238,7 +240,9 @@ class XarrayFrontend(Frontend):
 
     def shape(self, array: Any) -> tuple[Any, ...]:
         if isinstance(array, xr.Dataset):
-            raise TypeError("a formula with reductions or dropout numbers its axes, and a Dataset has none; use its map")
+            raise TypeError(
+                "a formula with reductions or dropout numbers its axes, and a Dataset has none; use its map"
+            )
         sizes = [None if math.isnan(size) else size for size in array.shape]
         return tuple(Named(1) if size == 1 and _is_labelled(array) else size for size in sizes)
 
