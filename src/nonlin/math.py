@@ -23,6 +23,7 @@ from nonlin._ir.derivative import declare as _declare
 from nonlin._ir.expr import Expr, Real
 from nonlin._ir.expr import apply as _apply
 from nonlin._ir.expr import condition as _condition
+from nonlin._ir.expr import covering as _covering
 from nonlin._ir.expr import node as _node
 from nonlin._ir.expr import real as _real
 from nonlin._ir.mistakes import FormulaError as _FormulaError
@@ -117,7 +118,7 @@ def constant(digits: str) -> Fraction:
 @_lifted
 def where(condition: Expr | bool, if_true: Real, if_false: Real) -> Expr:
     """One of two values. NaN or overflow in the one not taken reaches neither the result nor its gradient."""
-    return _apply("select", condition, if_true, if_false)
+    return _covering(_apply("select", condition, if_true, if_false), condition, if_true, if_false)
 
 
 @_lifted

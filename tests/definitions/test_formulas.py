@@ -142,11 +142,11 @@ def assigning(x):
         (lambda x: max(x, 0), r"m\.maximum"),
         (lambda x: m.where(0 < x < 1, x, 0), "&"),
         (lambda x: m.where(x > 0 & x < 1, x, 0), r"\(x > 0\) & \(x < 1\)"),
-        (lambda x: np.mean(x), "element by element"),
+        (lambda x: np.median(x), "the reductions of PyTorch and NumPy"),
         (lambda x: np.asarray(x), "cannot be made an array"),
         (lambda x: math.exp(x), r"m\.exp"),
-        (lambda x: x.cumsum(0), r"no \.cumsum: write it element by element"),
-        (lambda x: x / x.shape[0], "element by element"),
+        (lambda x: x.cumsum(0), r"no \.cumsum: write it with operators"),
+        (lambda x: x / len(x.shape), "write the axes out"),
         (assigning, "is no array"),
         (lambda x: x * X, "make it an argument"),
         (lambda x: X * x, "make it an argument"),
@@ -171,7 +171,7 @@ def test_so_is_one_made_with_pytorch_or_jax():
     torch, jnp = import_module("torch"), import_module("jax.numpy")
     weight = torch.nn.Parameter(torch.tensor(1.0))
     for formula, advice in [
-        (lambda x: torch.cumsum(x, 0), "PyTorch's cumsum .* element by element"),
+        (lambda x: torch.cumsum(x, 0), "PyTorch's cumsum .* write it with operators"),
         (lambda x: weight * x, "make it an argument"),
         (lambda x: x * weight, "make it an argument"),
         (lambda x: jnp.tanh(x), r"nonlin\.math"),

@@ -19,6 +19,7 @@ from nonlin._definition.vectors import MAX_ENTRIES, length_of
 from nonlin._ir import primitives
 from nonlin._ir.expr import BOOLEAN, TRUE, Expr, FormulaError, label, real, variable
 from nonlin._ir.mistakes import advice
+from nonlin._ir.reductions import SHAPE_AWARE
 from nonlin._ir.tracing import MAX_OPERATIONS, MissingEntry, Requirement, Trace, too_large, tracing
 from nonlin._ir.walk import inputs_of, length, substitute, topological, variables
 from nonlin._kernels import dtypes
@@ -242,12 +243,28 @@ class Formula:
             prefix = "" if f"{self.name}: " in explanation else f"{self.name}: "
             raise FormulaError(prefix + explanation).with_traceback(error.__traceback__) from None
 
+    def _run_with_shapes(
+        self, symbols: Sequence[Any], length: Callable[[Expr], int | None]
+    ) -> tuple[list[Expr], bool, Trace]:
+        """A second run keeps the shapes that the first has simplified away, if they may matter."""
+        trace = Trace(length)
+        try:
+            outputs, several = self._run(symbols, trace)
+            if not (trace.has_lost_shapes and any(expr.op in SHAPE_AWARE for expr in topological(outputs))):
+                return outputs, several, trace
+        except FormulaError:  # as from the sum of what has become a constant
+            if not trace.has_lost_shapes:
+                raise
+        trace = Trace(length, keeps_shapes=True)
+        return *self._run(symbols, trace), trace
+
     def _trace(self, selectors: Sequence[Any], values: Sequence[Any], suffix: str = "") -> Variant:
         own = {variable(self.names[k] + suffix): k for k, each in enumerate(selectors) if each is RUNTIME}
         symbols = [*(dict(enumerate(selectors)) | {k: leaf for leaf, k in own.items()}).values()]
         first_draw = primitives.uniform(0, 1).attr  # any before it are captured
-        trace = Trace(lambda leaf: self._length(own[leaf], values) if leaf in own else None)
-        outputs, several = self._run(symbols, trace)
+        outputs, several, trace = self._run_with_shapes(
+            symbols, lambda leaf: self._length(own[leaf], values) if leaf in own else None
+        )
         count, outputs = len(outputs), [*outputs, *self._updates(trace, outputs)]
         for leaf in trace.vectors.keys() & variables(outputs):
             raise FormulaError(f"{self.name}: {label(leaf)} is indexed, so it cannot be used as a whole too")

@@ -8,8 +8,9 @@ from typing import Any
 from nonlin._definition.formula import Formula, Variant
 from nonlin._frontends.base import Frontend
 from nonlin._ir import primitives, tracing
-from nonlin._ir.expr import Expr, real
+from nonlin._ir.expr import Expr, covering, real
 from nonlin._ir.walk import evaluated_arguments, inputs_of, substitute, topological
+from nonlin._kernels.framing import is_shape_aware
 from nonlin._kernels.fusion import applied
 from nonlin._kernels.op import Op, derived
 
@@ -32,9 +33,11 @@ def inlined(formula: Formula, variant: Variant, args: Sequence[Any]) -> list[Exp
         tracing.update(given[op.inputs[position]], *substitute([value], given))
     for requirement in requirements:
         tracing.require(*requirement)
-    for index in set(range(len(results))).difference(op.reals):
-        results[index] = results[index].args[0] != 0
-        tracing.current(formula.name).translated.add(results[index])
+    operands = () if is_shape_aware(op) else [given[each] for each in op.inputs[: len(args)]]
+    for index, result in enumerate(results):
+        results[index] = covering(result if index in op.reals else result.args[0] != 0, *operands)
+        if index not in op.reals:
+            tracing.current(formula.name).translated.add(results[index])
     return results
 
 

@@ -39,6 +39,9 @@ class Tracer(Protocol):
     def entries(self, vector: Expr) -> Sequence[Expr]:
         """Those along the first axis of an argument, or of an expression of one argument."""
 
+    def covering(self, result: Expr, operands: Sequence[Any]) -> Expr:
+        """See the function of this name."""
+
 
 TRACE: ContextVar[Tracer | None] = ContextVar("trace", default=None)
 
@@ -125,21 +128,24 @@ class Expr(Symbolic):
         return NotImplemented if isinstance(other, str | None) else apply("ne", self, other)
 
     def __and__(self, other: Expr | bool) -> Expr:
-        return apply("and", self, other)
+        return covering(apply("and", self, other), self) if _is_boolean(other) else apply("and", self, other)
 
     def __or__(self, other: Expr | bool) -> Expr:
-        return apply("or", self, other)
+        return covering(apply("or", self, other), self) if _is_boolean(other) else apply("or", self, other)
 
     def __invert__(self) -> Expr:
         return apply("not", self)
 
-    def __getitem__(self, index: int | slice) -> Any:
+    def __getitem__(self, index: Any) -> Any:
+        each = index if isinstance(index, tuple) else (index,)
+        if not isinstance(index, slice) and all(map(_is_whole_axes, each)) and sum(k is ... for k in each) < 2:
+            return operations("axes").indexed(self, each)
         if not isinstance(index, slice | numbers.Integral) or _is_boolean(index):
             raise FormulaError(
-                "an argument takes a whole number as an index, along its first axis, as in c[0]; "
-                "slice an array before the call, and write m.where(x > 0, a, b) for a mask"
+                "an argument takes a whole number as an index, along its first axis, as in c[0], or None for a "
+                "new axis; slice an array before the call, and write m.where(x > 0, a, b) for a mask"
             )
-        return _entries(self)[index]
+        return _entries(self)[index if isinstance(index, slice) else int(index)]
 
     def __len__(self) -> int:
         return len(_entries(self))
@@ -177,6 +183,16 @@ class Expr(Symbolic):
 
 
 Real: TypeAlias = Expr | float | Fraction
+
+
+def _is_whole_axes(index: Any) -> bool:
+    is_colon = isinstance(index, slice) and index.start is None and index.stop is None and index.step is None
+    return is_colon or index is None or index is ...
+
+
+def covering(result: Expr, *operands: Any) -> Expr:
+    """An element-wise result has the shape of all its operands, even those that a simplification has dropped."""
+    return result if (trace := TRACE.get()) is None else trace.covering(result, operands)
 
 
 def _entries(vector: Expr) -> Sequence[Expr]:
@@ -304,6 +320,8 @@ def condition(value: Any) -> Expr:
                 return condition(a) & condition(b) if value.op == "mul" else condition(a) | condition(b)
             case "surrogate", (a, b) if b is ZERO:
                 return condition(a)
+            case "broadcast" | "unsqueezed", (a, *models):
+                return node(value.op, (real(condition(a)), *models), value.attr) != 0
     raise FormulaError("expected a condition such as x > 0; & and | bind tighter than >, so write (x > 0) & (x < 1)")
 
 
@@ -355,7 +373,7 @@ def power(base: Real, exponent: Real) -> Expr:
     if n < 0:
         return power(1 / base, -n)
     if n < 2:
-        return base if n else ONE
+        return base if n else covering(ONE, base)
     root: Expr = base ** (n // 2)
     return root * root * base if n % 2 else root * root
 

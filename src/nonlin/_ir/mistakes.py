@@ -28,8 +28,8 @@ def advice(name: str = "") -> str:
     if name.endswith("_") and not name.endswith("__"):
         return f"{IN_PLACE}: drop the underscore, and use the result"
     return (
-        "write it element by element, with operators, activations, the element-wise functions of PyTorch and NumPy, "
-        f"and those of nonlin.math {_IMPORT}"
+        "write it with operators, nonlin's functions, the element-wise functions and the reductions of PyTorch and "
+        f"NumPy, and those of nonlin.math {_IMPORT}"
     )
 
 

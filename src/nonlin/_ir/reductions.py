@@ -15,6 +15,7 @@ from nonlin._ir.walk import MARKS
 Dims: TypeAlias = int | tuple[int | EllipsisType, ...] | list[int]
 
 ONWARD = "..."  # among axes, all that follow the one before; in a shape, any number of axes
+ANY_SIZE = "any size"  # in a normalized_shape
 FOLDS = frozenset({"loop_sum", "loop_max"})
 SHAPE_AWARE = MARKS | {"sum", "amax", "count"}  # of a traced formula
 
@@ -35,9 +36,10 @@ def axes(dim: Any) -> tuple[int | str, ...]:
     return *(_whole(each, wanted, dim) for each in given[: len(given) - onward] or [dim]), *[ONWARD] * onward
 
 
-def sizes(shape: Any, name: str) -> tuple[int, ...]:
+def sizes(shape: Any, name: str) -> tuple[int | None, ...]:
     given = shape if isinstance(shape, tuple | list) else [shape]
-    return tuple(_whole(each, f"{name} must be an integer or a tuple of them", shape) for each in given or [shape])
+    wanted = f"{name} must be an integer or a tuple of them"
+    return tuple(None if each is ANY_SIZE else _whole(each, wanted, shape) for each in given or [shape])
 
 
 def reduced(op: str, x: Real, dim: Dims, groups: Any = None) -> Expr:
@@ -51,6 +53,17 @@ def reduced(op: str, x: Real, dim: Dims, groups: Any = None) -> Expr:
 def squeezed(x: Real, dim: Dims) -> Expr:
     """Without these axes, which have size 1."""
     return node("squeezed", (real(x),), axes(dim))
+
+
+def unsqueezed(x: Real, dim: int) -> Expr:
+    """With a new axis of size 1, which is this one of the result's."""
+    return node("unsqueezed", (real(x),), (_whole(dim, "dim must be an integer", dim),))
+
+
+def broadcast(x: Expr, *models: Expr) -> Expr:
+    """x, in the shape to which it and these broadcast."""
+    result = node("broadcast", tuple(map(real, (x, *models))))
+    return result != 0 if x.is_condition else result
 
 
 def shaped(x: Real, name: str, shape: Iterable[int | str | None], *, or_number: bool = False) -> Expr:

@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
+from nonlin._ir.derivative import differentiated_arguments
 from nonlin._ir.expr import TRACE, Expr, FormulaError, entry
 from nonlin._ir.foreign import operations
-from nonlin._ir.walk import substitute, variables
+from nonlin._ir.reductions import SHAPE_AWARE, broadcast
+from nonlin._ir.walk import substitute, topological, variables
 
 MAX_OPERATIONS = 1000
 _MAX_STEPS = 50 * MAX_OPERATIONS  # constants, repeats and declared slopes take steps but are no operations
@@ -49,10 +51,16 @@ class MissingEntry(IndexError, ValueError):
 
 
 class Trace:
-    """One run of a formula's function. `length` gives that of an argument's first axis, or None for a stranger."""
+    """One run of a formula's function. `length` gives that of an argument's first axis, or None for a stranger.
 
-    def __init__(self, length: Callable[[Expr], int | None] = lambda _: None) -> None:
+    Where shapes matter, ones_like(x) is not just 1. But marks would stand in the way of an element-wise formula's
+    simplifications, so only a second run `keeps_shapes`, after one that had reductions and `has_lost_shapes`.
+    """
+
+    def __init__(self, length: Callable[[Expr], int | None] = lambda _: None, *, keeps_shapes: bool = False) -> None:
         self._length, self._outer = length, TRACE.get()
+        self._keeps_shapes, self.has_lost_shapes = keeps_shapes, False
+        self.without_slope: dict[Expr, str] = {}  # values that must not be differentiated, with the reason
         self.vectors: dict[Expr, list[Expr]] = {}  # the arguments that were indexed, with their entries
         self.requirements: list[Requirement] = []
         self.updates: dict[Expr, Expr] = {}  # arguments, and what the call is to write into them
@@ -68,7 +76,16 @@ class Trace:
         if self._steps > _MAX_STEPS:
             raise too_large()
 
+    def covering(self, result: Expr, operands: Sequence[Any]) -> Expr:
+        wanted = {each: None for each in operands if isinstance(each, Expr) and each.op not in ("const", "truth")}
+        read = set(topological([result], lambda expr: () if expr in wanted else expr.args))
+        lost = [each for each in wanted if each not in read]
+        self.has_lost_shapes |= bool(lost)
+        return broadcast(result, *lost) if lost and self._keeps_shapes else result
+
     def entries(self, vector: Expr) -> Sequence[Expr]:
+        if any(expr.op in SHAPE_AWARE for expr in topological([vector])):
+            raise FormulaError("only an argument can be indexed, and not what a reduction or a new axis has made of it")
         leaves = variables([vector])
         if len(leaves) == 1 and leaves[0] not in self.vectors and (length := self._length(leaves[0])) is not None:
             self.vectors[leaves[0]] = [entry(leaves[0], index) for index in range(length)]
@@ -80,6 +97,9 @@ class Trace:
 
     def finish(self, roots: Sequence[Expr]) -> list[Expr]:
         """The formula's results, with what was written in PyTorch's or NumPy's calls in its stable form."""
+        for expr in topological(roots, differentiated_arguments) if self.without_slope else ():
+            if expr in self.without_slope:
+                raise FormulaError(self.without_slope[expr])
         return list(operations("stable").stabilized(roots, self.translated) if self.translated else roots)
 
 

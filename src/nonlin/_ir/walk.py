@@ -11,7 +11,7 @@ Children = Callable[[Expr], Sequence[Expr]]
 # These evaluate to their first argument. The others only say how to differentiate it, compute it or store it.
 ANNOTATIONS = frozenset({"stop", "declared", "surrogate", "from_output", "when_narrow", "typed"})
 # So do these, which say what shape that has or must have. They last until an op gets its frame.
-MARKS = frozenset({"squeezed", "shaped", "per_channel", "drawn_like", "plural"})
+MARKS = frozenset({"squeezed", "unsqueezed", "broadcast", "shaped", "per_channel", "drawn_like", "plural"})
 # A `half` is a leaf to everything but the code that finds the packed array behind it.
 INPUTS = frozenset({"var", "flag", "half"})
 

@@ -114,6 +114,9 @@ class _Inference:
             case "squeezed":
                 dropped = self.positions(expr.attr, args[0])
                 return tuple(axis for k, axis in enumerate(args[0]) if k not in dropped)
+            case "unsqueezed":
+                (k,) = self.positions(expr.attr, (*args[0], None))
+                return (*args[0][:k], None, *args[0][k:])
             case "shaped":
                 self.check_shape(args[0], *expr.attr)
             case "plural" if not any(self.folded[expr.args[1]]):

@@ -4,23 +4,33 @@ import inspect
 import operator
 import sys
 from collections.abc import Mapping, Sequence
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 from nonlin._ir import tracing
-from nonlin._ir.expr import Expr, FormulaError, condition, real
+from nonlin._ir.expr import TRACE, Expr, FormulaError, condition, covering, real
 from nonlin._ir.mistakes import IN_PLACE, advice
-from nonlin._operations import casts, numpy, pytorch
+from nonlin._operations import axes, casts, numpy, pytorch
 from nonlin._operations.pytorch import Entry
 
 # An entry gets these parameters as they were given, and every other as an expression.
 _OPTIONS = frozenset({
     "approximate", "axis", "chunks", "copy", "decimals", "device", "dim", "dtype", "equal_nan", "inplace",
-    "non_blocking", "rounding_mode", "size", "training",
+    "keepdim", "keepdims", "non_blocking", "num_groups", "rounding_mode", "size", "training", "unbiased",
+    "use_input_stats",
 })  # fmt: skip
-_UNCONVERTED = frozenset({"choicelist", "condlist", "max", "min", "other_or_dim", "targets"})
+_UNCONVERTED = frozenset({
+    "choicelist", "condlist", "max", "min", "normalized_shape", "ord", "other_or_dim", "p", "targets",
+})  # fmt: skip
 _POSITIONS = {"input": 0, "self": 0, "other": 1}
-METHODS = pytorch.METHODS | numpy.METHODS
+_SPELLINGS = {"axis": "dim", "keepdims": "keepdim"}  # NumPy's, which PyTorch takes too
+METHODS = pytorch.METHODS | pytorch.SHAPED_METHODS | numpy.METHODS
+# The result of any other entry has the shape to which its operands broadcast.
+_OWN_SHAPE = frozenset({
+    *pytorch.SHAPED_FUNCTIONS.values(), *pytorch.SHAPED_METHODS.values(), *pytorch.FUNCTIONAL.values(),
+    *pytorch.LINALG.values(), *numpy.SHAPED_FUNCTIONS.values(), *numpy.LINALG.values(),
+    *(entry for name, entry in pytorch.METHODS.items() if name in ("to", "type_as") or name.startswith("new_")),
+})  # fmt: skip
 
 
 @cache
@@ -43,10 +53,13 @@ def _torch_entries() -> dict[Any, Entry]:
 
     operators = {f"__{name}__": pytorch.METHODS[entry] for name, entry in pytorch.OPERATORS.items()}
     reflected = {f"__r{name[2:]}": _reflected(entry) for name, entry in operators.items()}
+    functions = pytorch.FUNCTIONS | pytorch.SHAPED_FUNCTIONS
     homes: list[tuple[Any, Mapping[str, Entry]]] = [
-        *((module, pytorch.FUNCTIONS) for module in (torch, torch.special, torch.nn.functional)),
+        *((module, functions) for module in (torch, torch.special, torch.nn.functional)),
+        (torch.nn.functional, pytorch.FUNCTIONAL),
+        (torch.linalg, pytorch.LINALG),
         (torch, pytorch.FACTORIES),
-        (torch.Tensor, pytorch.METHODS | operators | reflected),
+        (torch.Tensor, pytorch.METHODS | pytorch.SHAPED_METHODS | operators | reflected),
         (operator, operators),
     ]
     return {getattr(home, name): entry for home, table in homes for name, entry in table.items() if hasattr(home, name)}
@@ -57,9 +70,17 @@ def torch_entry(function: Any) -> Entry | None:
     return _torch_entries().get(function)
 
 
+def is_determined(function: Any) -> bool:
+    """Whether it is known to draw no random numbers, and to write into none of its arguments."""
+    return (entry := torch_entry(function)) is not None and entry not in pytorch.FUNCTIONAL.values()
+
+
 def numpy_entry(function: Any) -> Entry | None:
     name = getattr(function, "__name__", "")
-    for module, table in (("numpy", numpy.FUNCTIONS), ("scipy.special", numpy.SPECIAL)):
+    for module, table in (
+        ("numpy", numpy.FUNCTIONS), ("numpy", numpy.SHAPED_FUNCTIONS), ("numpy.linalg", numpy.LINALG),
+        ("scipy.special", numpy.SPECIAL),
+    ):  # fmt: skip
         if name in table and getattr(sys.modules.get(module), name, None) is function:
             return table[name]
     return None
@@ -80,9 +101,14 @@ def numpy_call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
 def attribute(x: Expr, name: str) -> Any:
     if name in pytorch.ATTRIBUTES:
         return pytorch.ATTRIBUTES[name](x)
-    if name not in METHODS:
+    is_traced = TRACE.get() is not None  # at any other time an expression must not pass for an array
+    if name == "shape" and is_traced:
+        return axes.Sizes(x)
+    if name not in METHODS or (name == "size" and not is_traced):
         raise AttributeError(f"'Expr' object has no attribute {name!r}", name=name, obj=x)
-    return partial(translate, f".{name}()", METHODS[name], x)
+    return lambda *args, **kwargs: translate(
+        f".{name}()", numpy.method(name, kwargs) or METHODS[name], x, *args, **kwargs
+    )
 
 
 def translate(label: str, entry: Entry | None, /, *args: Any, **kwargs: Any) -> Any:
@@ -96,7 +122,9 @@ def translate(label: str, entry: Entry | None, /, *args: Any, **kwargs: Any) -> 
         result = entry(*bound.args, **bound.kwargs)
     except FormulaError as error:
         raise FormulaError(f"{label}: {error}") from None
-    trace.translated.update(result if isinstance(result, tuple) else [result])
+    trace.translated.update(each for each in (result if isinstance(result, tuple) else [result]) if type(each) is Expr)
+    if isinstance(result, Expr) and entry not in _OWN_SHAPE:
+        trace.translated.add(result := covering(result, *bound.args, *bound.kwargs.values()))
     return result
 
 
@@ -111,6 +139,8 @@ def _bound(entry: Entry, args: Sequence[Any], kwargs: Mapping[str, Any]) -> insp
     for name, value in kwargs.items():
         if name not in names and _POSITIONS.get(name, len(names)) < len(names):
             name = names[_POSITIONS[name]]
+        if name not in names and _SPELLINGS.get(name) in names:
+            name = _SPELLINGS[name]
         if not _changes_nothing(name, value):
             if name not in names or name == "out":
                 raise FormulaError(f"a formula has no use for {name}=")

@@ -56,7 +56,7 @@ class Constants(TorchFunctionMode):
             result = _apart(lambda: func(*args, **kwargs))
             if isinstance(result, torch.Tensor):
                 self._made[id(result)] = result
-                if calls.torch_entry(func) is not None and self._sure.issuperset(map(id, others)):
+                if calls.is_determined(func) and self._sure.issuperset(map(id, others)):
                     self._sure.add(id(result))
                     return result
         else:

@@ -2,13 +2,15 @@
 
 import math
 import operator
+import sys
+from collections.abc import Collection
 from typing import Any
 
 from nonlin import _activations as catalog
 from nonlin import math as m
 from nonlin._ir.expr import Expr, FormulaError, real
 from nonlin._ir.mistakes import IN_PLACE
-from nonlin._operations import kinks, pytorch
+from nonlin._operations import axes, kinks, pytorch, reducing
 from nonlin._operations.casts import cast, filled
 from nonlin._operations.pytorch import Entry, by_name
 
@@ -69,3 +71,53 @@ METHODS = by_name({
     "astype":             lambda x, dtype, *, copy=True: cast(x, dtype),
     "copy":               lambda x: x,
 })  # fmt: skip
+
+
+def _axis(axis: Any) -> Any:
+    if isinstance(axis, tuple) and not axis:
+        raise FormulaError("axis=() reduces nothing, so leave the call out")
+    return axis
+
+
+def _summing(entry: Entry) -> Entry:
+    return lambda x, axis=None, dtype=None, *, keepdims=False: entry(x, _axis(axis), keepdims, dtype=dtype)
+
+
+def _extremum(entry: Entry) -> Entry:
+    return lambda x, axis=None, *, keepdims=False: entry(x, _axis(axis), keepdims)
+
+
+def _spread(measure: Entry) -> Entry:
+    def entry(
+        x: Expr, axis: Any = None, dtype: Any = None, *, ddof: Any = 0, keepdims: Any = False, correction: Any = None
+    ) -> Expr:
+        lost = ddof if correction is None else correction
+        return reducing.along(lambda x, dim: measure(x, dim, lost), x, _axis(axis), keepdims, dtype)
+
+    return entry
+
+
+SHAPED_FUNCTIONS = by_name({
+    "sum":                _summing(reducing.total),
+    "mean":               _summing(reducing.mean),
+    "max amax":           _extremum(reducing.amax),
+    "min amin":           _extremum(reducing.amin),
+    "var":                _spread(reducing.variance),
+    "std":                _spread(reducing.deviation),
+    "expand_dims":        lambda x, axis: axes.unsqueeze(x, axis),
+})  # fmt: skip
+
+LINALG = by_name({
+    "norm":               lambda x, ord=None, axis=None, keepdims=False: reducing.linalg_norm(x, ord, axis, keepdims),
+})  # fmt: skip
+
+
+def method(name: str, keywords: Collection[str]) -> Entry | None:
+    """An array's method, where its keywords tell it from a tensor's of the same name. A tensor takes axis= too."""
+    is_spelled_so = not {"axis", "keepdims", "ddof"}.isdisjoint(keywords)
+    if name not in ("var", "std"):
+        return SHAPED_FUNCTIONS[name] if name in ("max", "min") and is_spelled_so else None
+    is_told = not {"ddof", "correction", "unbiased", "dim", "keepdim"}.isdisjoint(keywords)
+    if not is_told and (is_spelled_so or "torch" not in sys.modules):
+        raise FormulaError(f".{name}() divides by n in NumPy and by n − 1 in PyTorch: give ddof= or correction=")
+    return SHAPED_FUNCTIONS[name] if "ddof" in keywords else None

@@ -9,10 +9,12 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from nonlin import _activations as catalog
+from nonlin import _functions as functions
 from nonlin import math as m
-from nonlin._ir.expr import ONE, TRUE, Expr, FormulaError, real
+from nonlin._ir.expr import ONE, TRUE, Expr, FormulaError
 from nonlin._ir.primitives import PI
-from nonlin._operations import casts, kinks, special
+from nonlin._ir.reductions import reduced
+from nonlin._operations import axes, casts, kinks, reducing, special
 from nonlin._operations.casts import cast, filled
 from nonlin._operations.kinks import truth
 
@@ -21,15 +23,6 @@ Entry: TypeAlias = Callable[..., Any]
 
 def by_name(rows: Mapping[str, Entry]) -> dict[str, Entry]:
     return {name: entry for names, entry in rows.items() for name in names.split()}
-
-
-def _of_two(extremum: Entry) -> Entry:
-    def entry(x: Expr, other_or_dim: Any) -> Any:
-        if hasattr(type(other_or_dim), "__index__") and not hasattr(other_or_dim, "backward"):
-            raise FormulaError("given a whole number it reduces along that axis; for a bound write x.clamp(...)")
-        return extremum(x, other_or_dim if isinstance(other_or_dim, Expr) else real(other_or_dim))
-
-    return entry
 
 
 def halves(x: Expr, chunks: int, dim: int = 0) -> tuple[Expr, Expr]:
@@ -85,8 +78,8 @@ _BOTH = by_name({
     "heaviside":                 lambda x, values: kinks.heaviside(x, values),
     "maximum":                   kinks.maximum,
     "minimum":                   kinks.minimum,
-    "max":                       _of_two(kinks.maximum),
-    "min":                       _of_two(kinks.minimum),
+    "max":                       reducing.extremum(kinks.maximum, reducing.amax),
+    "min":                       reducing.extremum(kinks.minimum, reducing.amin),
     "fmax":                      kinks.fmax,
     "fmin":                      kinks.fmin,
     "clamp clip":                kinks.clamp,
@@ -233,6 +226,43 @@ ATTRIBUTES = by_name({
     "device":                    lambda x: casts.DEVICE,
     "data":                      _detach,
 })  # fmt: skip
+
+# What follows knows of shapes, and has the shape that it says.
+_SHAPED_BOTH = by_name({
+    "sum":                       reducing.total,
+    "mean":                      reducing.mean,
+    "amax":                      reducing.amax,
+    "amin":                      reducing.amin,
+    "var":                       reducing.spread(reducing.variance),
+    "std":                       reducing.spread(reducing.deviation),
+    "norm":                      reducing.norm,
+    "logsumexp":                 functions.logsumexp,
+    "softmax":                   reducing.exponential(functions.softmax),
+    "log_softmax":               reducing.exponential(functions.log_softmax),
+    "unsqueeze":                 axes.unsqueeze,
+    "numel":                     lambda x: reduced("count", x, (0, ...)),
+})  # fmt: skip
+
+SHAPED_FUNCTIONS = _SHAPED_BOTH | by_name({
+    "var_mean":                  reducing.spread(reducing.variance, with_mean=True),
+    "std_mean":                  reducing.spread(reducing.deviation, with_mean=True),
+    "softmin":                   reducing.exponential(functions.softmax, -1),
+    "normalize":                 reducing.normalize,
+    "layer_norm":                reducing.layer_norm,
+    "rms_norm":                  reducing.rms_norm,
+    "group_norm":                functions.group_norm,
+})  # fmt: skip
+
+SHAPED_METHODS = _SHAPED_BOTH | {"size": axes.size}
+
+# Of torch.nn.functional alone: torch's functions of these names have other parameters.
+FUNCTIONAL = by_name({
+    "batch_norm":                reducing.batch_norm,
+    "instance_norm":             reducing.instance_norm,
+    "dropout":                   reducing.dropout,
+})  # fmt: skip
+
+LINALG: dict[str, Entry] = {"vector_norm": reducing.vector_norm, "norm": reducing.linalg_norm}
 
 # The entry behind each operator: Python's `operator.add`, and a tensor's `__add__` and `__radd__`.
 OPERATORS = {
