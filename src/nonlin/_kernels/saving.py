@@ -33,7 +33,7 @@ from nonlin._ir.walk import (
 from nonlin._kernels import dtypes
 from nonlin._kernels.cuts import minimum_cut
 from nonlin._kernels.dtypes import DType
-from nonlin._kernels.frames import Spans
+from nonlin._kernels.frames import Spans, span_of
 from nonlin._kernels.linear import Linear
 from nonlin._kernels.op import Op, derived, vjp
 
@@ -106,10 +106,15 @@ def smallest(
             return _MASK if op.frame is None else share(expr)
         return 0 if expr in sums else types[expr].size * share(expr) if expr in types else sizes.get(expr, math.inf)
 
+    def is_rounded(expr: Expr) -> bool:
+        return expr in types and types[expr].size < compute.size
+
     cut = slopes.cut(cost, sums)
     assert cut is not None
-    rounded = {expr for expr in cut if expr in types and types[expr].size < compute.size}
-    return _scheme(op, wrt, (*cut, *_tests_of(rounded, slopes.under(cut))), tuple(types[e] for e in cut if e in types))
+    if tests := _tests_of(set(filter(is_rounded, cut)), slopes.under(cut)):
+        exact = op.frame and slopes.cut(lambda expr: math.inf if is_rounded(expr) else cost(expr), sums)
+        cut = exact if exact and sum(map(cost, exact)) <= sum(map(cost, (*cut, *tests))) else (*cut, *tests)
+    return _scheme(op, wrt, cut, tuple(types[expr] for expr in cut if expr in types))
 
 
 def _types(op: Op, slopes: _Slopes, weights: Sequence[Weight], result: DType, compute: DType) -> dict[Expr, DType]:
@@ -294,6 +299,41 @@ def _with_stand_in(
     stand_in = op.with_inputs(extra, outputs=tuple(outputs), like=(None,) * len(outputs), requirements=(), frame=frame)
     inputs = frozenset(k for k, each in enumerate(op.inputs) if each in read)
     return Scheme(forward, stand_in, inputs, tuple(results), last)
+
+
+@derived
+def repeats(op: Op, wrt: tuple[int, ...], scheme: Scheme) -> list[tuple[int, Op, tuple[int, ...]]]:
+    """For each large output that is not kept: its index, an op that gives its bits again, and the results which that
+    op takes after the inputs. With the sums at hand, a norm is then one element-wise pass."""
+    forward, frame, outputs = scheme.forward, op.frame, _slopes(op, wrt).outputs
+    if frame is None and scheme.results:
+        return []
+    carried = set(topological([expr for expr in topological(outputs) if expr.op == "wide"], _below_sums))
+    known = {
+        index: forward.outputs[index].args[0]
+        for index in scheme.results
+        if index >= len(op.outputs) and forward.own_type(index) in (dtypes.FLOAT32, dtypes.FLOAT64)
+    }
+    known = {index: value for index, value in known.items() if value not in carried or value.op in FOLDS}
+    leaves = {value: variable(f"kept[{index}]") for index, value in known.items()}
+    found = []
+    for index in op.reals:
+        if index in scheme.results or (frame and frame.is_small(span_of(frame.outputs[index]))):
+            continue
+        y, own = substitute([outputs[index]], leaves)[0] if leaves else op.outputs[index], op.own_type(index)
+        views = forward.frame.outputs if forward.frame else ()
+        again = op.with_inputs(
+            [(leaf, None) for leaf in leaves.values()],
+            outputs=(primitives.typed(y, own.name) if own and leaves else y,),
+            like=(None,),
+            frame=frame and op.reframed([views[k] for k in known], [views[index]]),
+        )
+        found.append((index, op if len(op.outputs) == 1 and not leaves else again, tuple(known)))
+    return found
+
+
+def _below_sums(expr: Expr) -> Sequence[Expr]:
+    return () if expr.op in FOLDS else evaluated_arguments(expr)
 
 
 def _from_inputs(op: Op, wrt: tuple[int, ...]) -> Scheme | None:

@@ -1,4 +1,4 @@
-"""PyTorch modules for the catalog, `patch` for models that exist already, and `recompute`."""
+"""PyTorch modules for the catalog and the norms, `patch` for models that exist already, and `recompute`."""
 
 # ruff: noqa: E402
 from nonlin._extras import optional as _optional
@@ -19,6 +19,17 @@ from nonlin.torch._additional import (
     StarReLU,
     SwiGLU,
     Swish,
+)
+from nonlin.torch._functions import (
+    BatchNorm1d,
+    BatchNorm2d,
+    BatchNorm3d,
+    Dropout,
+    GroupNorm,
+    LayerNorm,
+    LogSoftmax,
+    RMSNorm,
+    Softmax,
 )
 from nonlin.torch._generic import ActivationModule, Learnable
 from nonlin.torch._patching import Report, patch, register, unpatch
@@ -59,17 +70,25 @@ __all__ = [
     "SELU",
     "XIELU",
     "ActivationModule",
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
+    "Dropout",
     "GeGLU",
+    "GroupNorm",
     "Hardshrink",
     "Hardsigmoid",
     "Hardswish",
     "Hardtanh",
+    "LayerNorm",
     "LeakyReLU",
     "Learnable",
     "LogSigmoid",
+    "LogSoftmax",
     "Mish",
     "PReLU",
     "QuickGELU",
+    "RMSNorm",
     "RReLU",
     "ReGLU",
     "ReLU",
@@ -80,6 +99,7 @@ __all__ = [
     "Sigmoid",
     "Snake",
     "SoftReLU",
+    "Softmax",
     "Softplus",
     "Softshrink",
     "Softsign",

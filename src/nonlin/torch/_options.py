@@ -29,7 +29,7 @@ class WithOptions(nn.Module):
         cls.__signature__ = None  # type: ignore[attr-defined]
         if cls.__init__ is WithOptions.__init__:
             own = list(inspect.signature(super().__init__).parameters.values())[1:]
-            named = [each for each in own if each.kind is each.POSITIONAL_OR_KEYWORD]
+            named = [each for each in own if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
             added = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in _ACCEPTED]
             cls.__signature__ = inspect.Signature(named + added)  # type: ignore[attr-defined]
 

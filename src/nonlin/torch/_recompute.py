@@ -16,6 +16,7 @@ from nonlin._frontends.torch import private
 from nonlin._frontends.torch.recording import OBSERVER
 
 _MOST_INPUTS = 32  # tensors that one activation saves; with more, its output is kept as usual
+_SMALL = 8  # an input with this many times fewer elements than the output is worth a copy, if nothing else keeps it
 
 
 class _Kept:
@@ -134,12 +135,15 @@ class _Scope:
         return next(found, None)
 
     def observe(self, function: Callable[..., Tensor], args: Sequence[Any], y: Tensor) -> None:
-        """There is no recipe where the inputs went to hooks further in, or are recipes themselves."""
+        """There is no recipe where a large input is not kept, went to hooks further in, or is a recipe itself."""
         if type(y) is not Tensor or y.untyped_storage().nbytes() != y.nbytes:
             return  # the last is an in-place result in part of a buffer, which a recipe could not lay out again
         saved = [self._saved(arg) if isinstance(arg, Tensor) else arg for arg in args]
-        if any(each is None for each in saved):
+        missing = [k for k, each in enumerate(saved) if each is None]
+        if any(args[k].ndim and _SMALL * args[k].numel() > y.numel() for k in missing):
             return
+        for k in missing:
+            saved[k] = _Kept(args[k].detach().clone())
         for each in saved:
             if isinstance(each, _Delegated):
                 each.shared = True

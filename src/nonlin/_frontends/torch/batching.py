@@ -1,4 +1,4 @@
-"""vmap: the batch becomes one more broadcast axis of the same op."""
+"""vmap: the batch becomes one more broadcast axis of the same op, or one more loop of its frame."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -12,8 +12,11 @@ from nonlin._frontends.torch import dispatcher, private, shapes
 from nonlin._frontends.torch.library import number_as_tensor, shape_of
 from nonlin._frontends.torch.portable import with_boolean_masks
 from nonlin._ir.expr import Expr, node
+from nonlin._ir.reductions import loop_random
 from nonlin._ir.walk import transform
 from nonlin._kernels.dtypes import NUMBER
+from nonlin._kernels.frames import Frame, span_of
+from nonlin._kernels.framing import SEED
 from nonlin._kernels.layout import Operand
 from nonlin._kernels.op import Op, derived
 
@@ -34,12 +37,47 @@ def _counted_from_end(op: Op, rank: int) -> Op:
     return replace(op, outputs=tuple(transform(op.outputs, visit)), axes=axes)
 
 
+@derived
+def _with_batch_loop(op: Op, along: tuple[bool, ...], draws_differ: bool) -> Op:
+    """It is the first axis of the inputs that run `along` it, and of every output."""
+    assert op.frame is not None
+    frame, loop = op.frame, op.frame.rank
+
+    def visit(expr: Expr, args: list[Expr]) -> Expr:
+        if expr.op == "loop_random" and draws_differ:
+            return loop_random(args[0], expr.attr[0], (loop, *expr.attr[1]))
+        return node(expr.op, tuple(args), expr.attr)
+
+    inputs = tuple(((loop,), *view) if runs else view for view, runs in zip(frame.inputs, along, strict=True))
+    frame = frame._replace(inputs=inputs, outputs=tuple(((loop,), *view) for view in frame.outputs))
+    return replace(op, outputs=tuple(transform(op.outputs, visit)), frame=frame)
+
+
+def _framed(op: Op, frame: Frame, args: list[Any], dims: Sequence[int | None], size: int) -> tuple[Op, list[Any]]:
+    """A kernel takes one seed. Where each sample has its own, they take turns in the stream of the first's instead.
+
+    Every input of the data's size runs along the batch, or it would count as a statistic and be rounded otherwise.
+    """
+    along, draws_differ = [dim is not None for dim in dims], False
+    for k, (arg, view) in enumerate(zip(args, frame.inputs, strict=True)):
+        if op.inputs[k] is SEED:
+            args[k], along[k], draws_differ = arg[:1].sum() if along[k] else arg, False, along[k]
+        elif not (along[k] or frame.is_small(span_of(view))):
+            if isinstance(arg, Operand):
+                args[k], along[k] = Operand(arg.dtype, (size, *arg.shape), (0, *arg.strides)), True
+            elif isinstance(arg, Tensor):
+                args[k], along[k] = arg.expand(size, *arg.shape), True
+    return _with_batch_loop(op, tuple(along), draws_differ), args
+
+
 def batched(op: Op, args: Sequence[Any], dims: Sequence[int | None], run: Run) -> list[Tensor]:
     """`dims` has the batch axis of each argument that has one. Every result has its own first."""
     if any(output.is_condition for output in op.outputs):
         raise ValueError(f"{op.name}: a graph that keeps a mask cannot be vmapped; trace it with save='input'")
     args = [arg if dim is None else arg.movedim(dim, 0) for arg, dim in zip(args, dims, strict=True)]
     size = next(arg.shape[0] for arg, dim in zip(args, dims, strict=True) if dim is not None)
+    if op.frame is not None:
+        return [*run(*_framed(op, op.frame, args, dims, size))]
     samples = [a if dim is None else Operand(NUMBER, shape_of(a)[1:]) for a, dim in zip(args, dims, strict=True)]
     rank, samples = len(shapes.broadcast_shape(op, samples)), with_boolean_masks(op, samples)
 

@@ -79,6 +79,14 @@ def writable(op: Op, out: Sequence[Tensor]) -> None:
         raise ValueError(f"{op.name}: out must be a normal tensor outside inference_mode, got an inference tensor")
 
 
+def updatable(tensor: Tensor, label: str) -> None:
+    """PyTorch would refuse these too, but by then it has written this tensor or another."""
+    if tensor.is_inference() and not torch.is_inference_mode_enabled():
+        raise ValueError(f"{label} is updated in place, so outside inference_mode it cannot be an inference tensor")
+    if not tensor.is_contiguous() and 0 in tensor.stride():
+        raise ValueError(f"{label} is updated in place, so it must not overlap itself, got strides {tensor.stride()}")
+
+
 def unrecorded(op: Op, out: Sequence[Tensor]) -> None:
     """For a call that autograd would record."""
     if out:

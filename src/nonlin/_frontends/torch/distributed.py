@@ -1,38 +1,54 @@
 """DTensors: each rank runs the op on its own shard, and the result is placed as the first input is."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Container, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from nonlin._frontends.torch import private, shapes
 from nonlin._frontends.torch.library import operand_of, shape_of
-from nonlin._kernels.layout import Operand
+from nonlin._kernels.frames import Frame, View, span_of
+from nonlin._kernels.layout import Operand, model_for
 from nonlin._kernels.op import Op
+from nonlin._kernels.sharding import summed_outputs
 
 Tensor = torch.Tensor
-Split = tuple[int, Any] | None  # an axis counted from the end, and the placement that shards it
 _SHARDS = {Shard: lambda _, axis: Shard(axis), **private.other_shards()}  # each with its like along another axis
 
 
-def _split(placement: Any, shape: Sequence[int], whole: Sequence[int], packed: set[int]) -> Split:
-    """A function of a sum is no sum of functions, and a shard of a packed axis lacks its other half: both are
-    gathered first."""
-    if type(placement) not in _SHARDS:
+class _Split(NamedTuple):
+    """What one axis of the mesh divides."""
+
+    loop: int
+    placement: Any
+    summed: Container[int]  # of the outputs that do not run along the loop, those that each rank has a term of
+
+
+def _frame(op: Op, args: Sequence[Any], whole: Sequence[int], results: Sequence[Sequence[int]]) -> Frame:
+    """Without one of its own, an op has a loop for each axis of the broadcast shape."""
+
+    def view(shape: Sequence[int]) -> View:
+        return tuple((k,) if size == whole[k] else () for k, size in enumerate(shape, len(whole) - len(shape)))
+
+    return op.frame or Frame(tuple(view(shape_of(arg)) for arg in args), tuple(map(view, results)))
+
+
+def _split(op: Op, placement: Any, view: View, packed: set[int]) -> _Split | None:
+    """None for what is gathered first. A function of a sum is no sum of functions, and a shard may lack a part of a
+    row, of a group or of a packed axis."""
+    if type(placement) not in _SHARDS or len(loops := view[placement.dim]) != 1 or loops[0] in packed:
         return None
-    axis = placement.dim % len(shape) - len(shape)
-    return None if axis in packed or shape[axis] != whole[axis] else (axis, placement)
+    summed = range(len(op.outputs)) if op.frame is None else summed_outputs(op, loops[0])
+    return None if summed is None else _Split(loops[0], placement, summed)
 
 
-def _placement(split: Split, shape: Sequence[int], whole: Sequence[int], broadcast: Placement) -> Placement:
-    """That of a tensor of this shape. `broadcast` is for one that does not run along the sharded axis."""
+def _placement(split: _Split | None, view: View, output: int | None = None) -> Placement:
     if split is None:
         return Replicate()
-    axis, model = split
-    if -axis > len(shape) or shape[axis] != whole[axis]:
-        return broadcast
-    placement: Placement = _SHARDS[type(model)](model, len(shape) + axis)
+    if (split.loop,) not in view:
+        return Partial() if output in split.summed else Replicate()
+    placement: Placement = _SHARDS[type(split.placement)](split.placement, view.index((split.loop,)))
     return placement
 
 
@@ -43,19 +59,32 @@ def _dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...
     return tuple(strides)
 
 
-def run(op: Op, args: Sequence[Any], run_locally: Callable[[Op, Sequence[Any]], Sequence[Tensor]]) -> list[Tensor]:
-    lead = next(arg for arg in args if isinstance(arg, DTensor))
-    if isinstance(args[0], Operand):  # the output was kept in x's place, and comes before its gradient
-        lead = args[-2] if isinstance(args[-2], DTensor) else lead
-    mesh, whole = lead.device_mesh, shapes.broadcast_shape(op, args)
-    ranks = [len(shape_of(arg)) for arg in args]
-    packed = {axis % rank - rank for axis, rank in zip(op.axes, ranks, strict=True) if axis is not None}
-    splits = [_split(placement, lead.shape, whole, packed) for placement in lead.placements]
+def _lead(op: Op, args: Sequence[Any]) -> int:
+    """The position of the argument whose placements the others take."""
+    positions = [k for k, arg in enumerate(args) if isinstance(arg, DTensor)]
+    if (frame := op.frame) is not None:
+        return max(positions, key=lambda k: len(span_of(frame.inputs[k])))
+    is_from_output = isinstance(args[0], Operand)  # which was kept in x's place, and comes before its gradient
+    return len(args) - 2 if is_from_output and len(args) - 2 in positions else positions[0]
 
-    def local(name: str, arg: Any) -> Any:
+
+def _packed_loops(op: Op, frame: Frame, rank: int) -> set[int]:
+    axes = [(axis, view) for axis, view in zip(op.axes, frame.inputs, strict=True) if axis is not None]
+    if op.frame is None:
+        return {rank - len(view) + axis % len(view) for axis, view in axes}
+    return {loop for axis, view in axes for loop in view[axis]}
+
+
+def run(op: Op, args: Sequence[Any], run_locally: Callable[[Op, Sequence[Any]], Sequence[Tensor]]) -> list[Tensor]:
+    lead, whole = _lead(op, args), shapes.broadcast_shape(op, args)
+    fulls = [shapes.result_shape(op, index, args, whole) for index in range(len(op.outputs))]
+    mesh, frame = args[lead].device_mesh, _frame(op, args, whole, fulls)
+    packed = _packed_loops(op, frame, len(whole))
+    splits = [_split(op, placement, frame.inputs[lead], packed) for placement in args[lead].placements]
+
+    def local(name: str, arg: Any, view: View) -> Any:
         if isinstance(arg, DTensor) and arg.device_mesh == mesh:
-            placements = [_placement(split, arg.shape, whole, Replicate()) for split in splits]
-            return arg.redistribute(mesh, placements).to_local()
+            return arg.redistribute(mesh, [_placement(split, view) for split in splits]).to_local()
         if isinstance(arg, Tensor) and (arg.ndim or isinstance(arg, DTensor)):
             raise TypeError(
                 f"{op.name}: {name} must be a DTensor on the mesh of the others, or 0-d, "
@@ -63,26 +92,24 @@ def run(op: Op, args: Sequence[Any], run_locally: Callable[[Op, Sequence[Any]], 
             )
         return arg
 
-    shards = [*map(local, op.names, args)]
-    sizes = next(shard for shard, arg in zip(shards, args, strict=True) if arg is lead).shape
-    for position, arg in enumerate(args):
+    shards = [*map(local, op.names, args, frame.inputs)]
+    sizes = {(split.loop,): shards[lead].shape[split.placement.dim] for split in splits if split}
+    for position, (arg, view) in enumerate(zip(args, frame.inputs, strict=True)):
         if isinstance(arg, Operand):
-            shape = list(arg.shape)
-            for axis, _ in filter(None, splits):
-                if -axis <= len(shape) and arg.shape[axis] == whole[axis]:
-                    shape[axis] = sizes[axis]
-            shards[position] = arg._replace(shape=tuple(shape))
+            shards[position] = arg._replace(shape=tuple(map(sizes.get, view, arg.shape)))
 
-    results: list[Tensor] = []
-    for index, (shard, like) in enumerate(zip(run_locally(op, shards), op.like, strict=True)):
-        full, model = shapes.result_shape(op, index, args, whole), args[like or 0]
-        placements = [_placement(split, full, whole, Partial()) for split in splits]
-        strides = _dense_strides(full, shapes.axis_order(operand_of(op, like or 0, model), len(full)))
+    operands, results = [operand_of(op, k, arg) for k, arg in enumerate(args)], list[Tensor]()
+    for index, (shard, like, full) in enumerate(zip(run_locally(op, shards), op.like, fulls, strict=True)):
+        view, position = frame.outputs[index], like or 0
+        placements = [_placement(split, view, index) for split in splits]
+        strides = _dense_strides(full, shapes.axis_order(model_for(op, index, operands), len(full)))
         result = DTensor.from_local(shard, mesh, placements, shape=torch.Size(full), stride=strides)
-        if like is not None and isinstance(model, Tensor) and not isinstance(model, DTensor):
+        if like is not None and isinstance(args[like], Tensor) and not isinstance(args[like], DTensor):
             results.append(result.full_tensor())
+        elif op.frame is None or view == frame.inputs[position]:
+            results.append(_resharded(result, args[position]))
         else:
-            results.append(_resharded(result, model))
+            results.append(result)
     return results
 
 
@@ -93,3 +120,12 @@ def _resharded(result: DTensor, model: Any) -> DTensor:
     pairs = zip(result.placements, model.placements, strict=True)
     placements = tuple(wanted if own.is_replicate() and isinstance(wanted, Shard) else own for own, wanted in pairs)
     return result if placements == result.placements else result.redistribute(placements=placements)
+
+
+def uniform(x: DTensor, dtype: torch.dtype) -> Tensor:
+    """Only on an accelerator does PyTorch give each shard its own part of the stream. On the CPU, ranks that were
+    seeded alike would draw alike, so each draws for the whole tensor and keeps its part."""
+    if x.device.type != "cpu":
+        return torch.rand_like(x, dtype=dtype)
+    mesh, draws = x.device_mesh, torch.rand(x.shape, dtype=dtype, device=x.device)
+    return _resharded(DTensor.from_local(draws, mesh, [Replicate()] * mesh.ndim), x)

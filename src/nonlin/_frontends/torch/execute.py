@@ -28,13 +28,18 @@ def execute(op: Op, args: Sequence[Any], out: Sequence[Tensor] = ()) -> Sequence
             return _directly(op, args, out)
     if out:
         return copied(op, args, execute(op, spared(args, out) if intercepted else args), out)
-    if any(map(is_distributed, args)):  # its module is slow to import, and most programs do without
-        return list(importlib.import_module(f"{__package__}.distributed").run(op, args, execute))
+    if any(map(is_distributed, args)):
+        return list(distributed().run(op, args, execute))
     if is_exporting():
         return export.run(op, args)
     if all(type(arg) in PLAIN_TYPES or private.is_symbolic(arg) for arg in args if isinstance(arg, Tensor)):
         return dispatcher.call(op, args)
     return portable.run(op, args)
+
+
+def distributed() -> Any:
+    """The module, which is slow to import, and which most programs do without."""
+    return importlib.import_module(f"{__package__}.distributed")
 
 
 def spared(args: Sequence[Any], out: Sequence[Tensor]) -> list[Any]:

@@ -13,12 +13,13 @@ from nonlin._frontends.torch import batching, checks, dispatcher, keeping, neste
 from nonlin._frontends.torch.context import (
     PLAIN_TYPES,
     are_plain,
+    is_distributed,
     is_exporting,
     is_plain,
     may_have_tangents,
     needing_grad,
 )
-from nonlin._frontends.torch.execute import copied, execute, spared
+from nonlin._frontends.torch.execute import copied, distributed, execute, spared
 from nonlin._frontends.torch.guards import Decision, Prepared, named, with_addresses
 from nonlin._frontends.torch.launching import add_kernel
 from nonlin._frontends.torch.library import device_of, element_type, shape_of
@@ -35,6 +36,16 @@ Tensor = torch.Tensor
 @derived
 def _route(op: Op, site: Site) -> Function:
     return Prepared(site, _check).call
+
+
+@derived
+def _route_in_order(op: Op, kinds: tuple[type, ...], anchors: int) -> Function:
+    return _route(op, Site.in_order(op, kinds, anchors))
+
+
+@derived
+def _activation_route(op: Op, kinds: tuple[type, ...], save: str | None, inplace: bool) -> Function:
+    return _route(op, Site.in_order(op, kinds)._replace(out=(0,) * inplace, is_activation=True, save=save))
 
 
 def _check(prepared: Prepared, values: Sequence[Any]) -> Any:
@@ -202,19 +213,23 @@ class TorchFrontend(Frontend):
             raise type(error)(f"{label} must be a list of numbers with a regular shape: {error}") from None
 
     def shape(self, array: Any) -> tuple[int, ...]:
-        return shape_of(array)
+        try:
+            return shape_of(array)
+        except RuntimeError:
+            if not array.is_nested:
+                raise
+        raise TypeError("nonlin: this function needs a shape, which a nested tensor has only with layout=torch.jagged")
 
     def prepare(self, site: Site) -> Function:
         return _route(site.op, site)
 
     def apply(self, op: Op, args: Sequence[Any], out: Sequence[Any] = (), anchors: Sequence[Any] = ()) -> Sequence[Any]:
-        site = Site.in_order(op, tuple(map(type, values := (*args, *out, *anchors))), len(anchors))
-        results: Sequence[Any] = _route(op, site)(*values)
+        values = (*args, *out, *anchors)
+        results: Sequence[Any] = _route_in_order(op, tuple(map(type, values)), len(anchors))(*values)
         return results
 
     def activate(self, op: Op, args: Sequence[Any], save: str | None = None, inplace: bool = False) -> Sequence[Any]:
-        site = Site.in_order(op, tuple(map(type, args)))._replace(out=(0,) * inplace, is_activation=True, save=save)
-        results: Sequence[Any] = _route(op, site)(*args)
+        results: Sequence[Any] = _activation_route(op, tuple(map(type, args)), save, inplace)(*args)
         return results
 
     def unstack(self, array: Any) -> Sequence[Any]:
@@ -246,6 +261,7 @@ class TorchFrontend(Frontend):
     def before_update(self, array: Any, label: str) -> Any:
         if not isinstance(array, Tensor) or not array.is_floating_point() or array.requires_grad:
             raise TypeError(f"{label} is updated in place, so it must be a tensor of floats that needs no gradient")
+        checks.updatable(array, label)
         return array.clone()
 
     def update(self, array: Any, value: Any) -> None:
@@ -253,7 +269,8 @@ class TorchFrontend(Frontend):
 
     def uniform(self, op: Op, x: Any, low: Any, high: Any) -> Any:
         element_type(op, 0, x.dtype)
-        return low + (high - low) * torch.rand_like(x, dtype=torch.promote_types(x.dtype, torch.float32))
+        draw = distributed().uniform if is_distributed(x) else torch.rand_like
+        return low + (high - low) * draw(x, dtype=torch.promote_types(x.dtype, torch.float32))
 
     def negative_slopes(self, op: Op, x: Any, low: Any, high: Any) -> Any:
         element_type(op, 0, x.dtype)

@@ -21,10 +21,12 @@ TORCH_DTYPES[dtypes.MASK] = torch.uint8
 def element_type(op: Op, position: int, dtype: torch.dtype) -> DType:
     """Positions past the op's inputs are outs. Integer tensors are refused unless the op keeps them integer."""
     if position < len(op.inputs) and op.inputs[position].is_condition:
+        if dtype not in (torch.uint8, torch.bool):
+            raise TypeError(f"{op.name}: a saved mask must come back from a hook as torch.uint8, got {dtype}")
         return dtypes.MASK
     found = DTYPES.get(dtype)
     is_boolean = found is dtypes.BOOL and (position > 0 or (not op.reals and 0 in op.booleans))
-    is_seed = found is not None and position < len(op.inputs) and op.inputs[position] is SEED
+    is_seed = dtype is torch.int64 and position < len(op.inputs) and op.inputs[position] is SEED
     if found is not None and (
         found.kind == "float" or is_boolean or is_seed or (op.integers and found in dtypes.INTEGERS)
     ):

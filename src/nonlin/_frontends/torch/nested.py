@@ -6,9 +6,22 @@ from typing import Any
 import torch
 
 from nonlin._frontends.torch import private
+from nonlin._kernels.frames import Frame, span_of
 from nonlin._kernels.op import Op
+from nonlin._kernels.sharding import is_independent
 
 Tensor = torch.Tensor
+
+
+def _check_frame(op: Op, frame: Frame, nested: Sequence[bool], ragged: int) -> None:
+    leading = frame.inputs[0][: ragged + 1]
+    loops = span_of((leading[0], leading[-1]))
+    if not (
+        all(is_independent(op, loop) for loop in loops)
+        and all(view[: ragged + 1] == leading for view in frame.outputs)
+        and all(each or loops.isdisjoint(span_of(view)) for each, view in zip(nested, frame.inputs, strict=True))
+    ):
+        raise ValueError(f"{op.name}: a nested tensor cannot be reduced along its batch or its ragged axis")
 
 
 def mapped(op: Op, args: Sequence[Any], run: Callable[[Sequence[Any]], Sequence[Tensor]]) -> list[Tensor]:
@@ -27,7 +40,13 @@ def mapped(op: Op, args: Sequence[Any], run: Callable[[Sequence[Any]], Sequence[
                     f"{op.name}: {name} must be ragged as {op.names[0]} is, and neither split nor broadcast along "
                     f"that axis, got shape {tuple(arg.shape)}"
                 )
-        results = run([arg.values() if is_nested else arg for arg, is_nested in zip(args, nested, strict=True)])
+        dense = [arg.values() if is_nested else arg for arg, is_nested in zip(args, nested, strict=True)]
+        if op.frame is None:
+            results = run(dense)
+        else:  # as a batch of one long sequence
+            _check_frame(op, op.frame, nested, ragged)
+            results = run([arg[None] if is_nested else arg for arg, is_nested in zip(dense, nested, strict=True)])
+            results = [result.squeeze(0) for result in results]
         bounds = private.known_lengths()(x)
         return [
             torch.nested.nested_tensor_from_jagged(result, x.offsets(), x.lengths(), ragged, **bounds)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,9 +16,10 @@ from nonlin._frontends.torch.context import PLAIN_TYPES
 from nonlin._frontends.torch.guards import event_name
 from nonlin._frontends.torch.library import TORCH_DTYPES, operand_of
 from nonlin._kernels import dtypes
+from nonlin._kernels.framing import SEED
 from nonlin._kernels.layout import Operand
 from nonlin._kernels.op import Op, derived, jvp
-from nonlin._kernels.saving import Scheme, everything
+from nonlin._kernels.saving import Scheme, everything, repeats
 
 Tensor = torch.Tensor
 Gradients = tuple[Tensor | None, ...]
@@ -27,8 +28,9 @@ Gradients = tuple[Tensor | None, ...]
 # empty last output, the anchor, is saved too and leads back to it instead, with a gradient of zeros.
 ANCHOR = Operand(dtypes.FLOAT32, (0,), (4,))
 
-# Told of each activation that keeps its inputs: a function that gives its output again, those inputs, and the output.
-OBSERVER: ContextVar[Callable[[Function, Sequence[Any], Tensor], None] | None] = ContextVar("observer", default=None)
+# Told of each output of an activation: a function that gives it again, that function's arguments, and the output.
+Observer = Callable[[Function, Sequence[Any], Tensor], None]
+OBSERVER: ContextVar[Observer | None] = ContextVar("observer", default=None)
 
 
 class Kept(NamedTuple):
@@ -107,15 +109,17 @@ class Record:
         apply = run.name(apply or _function(event_name(site.op)))
         run.add(f"y = {apply}({connected}({run.name(compute)}, {listed(passed)}))")
         first = "y[0]" if is_tuple else "y"
-        if self._kept.scheme and count == 1 and not (self._unread or self._scheme.results):
+        if self._kept.scheme and (copies or not site.out):
             run.add(f"if observer := {run.name(OBSERVER.get)}():")
-            run.add(f"    observer({run.name(self)}.again, ({listed(inputs(run))}), {first})")
+            run.add(f"    {run.name(self)}.tell(observer, ({listed(inputs(run))}), {'y' if is_tuple else '(y,)'})")
         return run.returning(first if not site.several else "y" if len(outputs) == count else f"y[:{count}]")
 
     @cached_property
     def _apart(self) -> tuple[list[int], list[int]]:
-        """The places in the row of the numbers and layouts, and of the tensors."""
-        saved = [k for k, kind in enumerate(self._kinds) if kind is self._tensor]
+        """The places in the row of the numbers and layouts, and of the tensors. A seed counts as a number, so that no
+        hook on saved tensors can round it."""
+        seeds = [k for k, each in enumerate(self._site.op.inputs) if each is SEED and not self._kept.for_tangents]
+        saved = [k for k, kind in enumerate(self._kinds) if kind is self._tensor and k not in seeds]
         return [k for k in range(len(self._kinds)) if k not in saved], saved
 
     def _route(self, op: Op, more: int) -> Function:
@@ -133,9 +137,9 @@ class Record:
 
     @cached_property
     def usual_route(self) -> Function | None:
-        """To the gradients of all the Function's tensors from that of one output, if there is no more to it."""
+        """To the gradients of all the Function's tensors from that of the first output, if there is no more to it."""
         is_usual = self._connected == self._kept.wrt and not self._site.anchors
-        return self._backward_route((0,)) if is_usual and self._connected and self._outputs == 1 else None
+        return self._backward_route((0,)) if is_usual and self._connected else None
 
     def backward(self, ctx: Any, gradients: Gradients) -> Gradients:
         """One for each of the Function's arguments, though outputs may lack theirs and inputs need none."""
@@ -157,9 +161,17 @@ class Record:
         found = iter(self._route(jvp(op, tuple(given)), len(given))(*others, *saved, *given.values()))
         return tuple(next(found) if index in op.reals else None for index in range(len(op.outputs)))
 
+    def tell(self, observer: Observer, inputs: Sequence[Any], outputs: Sequence[Tensor]) -> None:
+        for index, op, results in repeats(self._site.op, self._kept.wrt, self._scheme):
+            args = [*inputs, *(outputs[k] for k in results)]
+            for k, arg in enumerate(args):
+                if isinstance(arg, Tensor) and k not in op.used and k not in self._site.channelwise:
+                    args[k] = operand_of(op, k, arg)
+            observer(partial(self._again, op), args, outputs[index])
+
     @private.never_compiled
-    def again(self, *args: Any) -> Any:
-        site = Site.in_order(self._site.op, tuple(map(type, args)))
+    def _again(self, op: Op, *args: Any) -> Any:
+        site = Site.in_order(op, tuple(map(type, args)))
         return self._frontend.prepare(site._replace(channelwise=self._site.channelwise, several=False))(*args)
 
 
@@ -175,6 +187,9 @@ def _forward(ctx: Any, *tensors_and_call: Any) -> Any:
 
 def _backward(ctx: Any, g: Tensor | None, *more: Tensor | None) -> Gradients:
     record: Record = ctx.record
+    for other in more:
+        if other is not None:
+            return record.backward(ctx, (g, *more))
     if g is None or (route := record.usual_route) is None:
         return record.backward(ctx, (g, *more))
     return *route(*ctx.others, *ctx.saved_tensors, g), None
