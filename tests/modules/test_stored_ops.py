@@ -96,6 +96,19 @@ FORMS = [
 ]
 IN_THE_SAMPLES = {"half", "uniform"}  # which test_stored_formulas.py runs
 
+# For a of shape (2, 4, 3), b of shape (4,) and c of shape (3,). A node with its value.
+WITH_SHAPES = [
+    (("sum", [A], ((0, -1), None)), lambda a, b, c: a.sum((0, 2), keepdims=True)),
+    (("amax", [A], ((1, "..."), None)), lambda a, b, c: a.max((1, 2), keepdims=True)),
+    (("mul", [("count", [A], ((0, 2), None)), A], None), lambda a, b, c: 6 * a),
+    (("sum", [A], ((1, "..."), 2)), lambda a, b, c: a.reshape(2, 2, 6).sum(2, keepdims=True).repeat(2, 1)),
+    (("squeezed", [("sum", [A], ((1,), None))], (1,)), lambda a, b, c: a.sum(1)),
+    (("mul", [("shaped", [C], ("c", ("...", 3), False)), A], None), lambda a, b, c: a * c),
+    (("mul", [("per_channel", [B, A], "b"), A], None), lambda a, b, c: a * b[:, None]),
+    (("plural", [A, ("count", [A], ((0,), None))], "a message"), lambda a, b, c: a),
+    (("drawn_like", [SQUARE, A], None), lambda a, b, c: a * a),
+]
+
 
 def table_of(roots):
     table = []
@@ -107,17 +120,29 @@ def table_of(roots):
     return table, [row(*root) for root in roots]
 
 
-def test_each_op_means_what_it_did():
-    calls = [(op, [A, B, C][: f.__code__.co_argcount], None) for op, f in FUNCTIONS.items()]
-    nodes, rows = table_of([A, B, C, *calls, *(form for form, _ in FORMS)])
-    assert {op for op, _, _ in nodes} | IN_THE_SAMPLES == OPS
-
+def loaded(nodes, rows, token):
+    """From a record without the keys that format 2 gained later."""
     trace = {"selectors": ({"runtime": None},) * 3, "lengths": (), "vectors": (), "data": 3, "axes": (None,) * 3}
     trace |= {"nodes": nodes, "inputs": rows[:3], "outputs": rows[3:], "requirements": [], "draws": [], "tuple": True}
     parameters = [{"name": name, "kind": "POSITIONAL_OR_KEYWORD"} for name in "abc"]
-    record = {"token": b"ops", "function": {"name": "ops", "doc": None, "parameters": parameters, "parcel": {}}}
+    record = {"token": token, "function": {"name": "ops", "doc": None, "parameters": parameters, "parcel": {}}}
     record |= {"name": "ops", "inputs": 3, "save": None, "integers": False, "channelwise": (), "examples": {"dict": []}}
-    f = nonlin._unpickle(2, "activation", record | {"traces": [trace]})
+    return nonlin._unpickle(2, "activation", record | {"traces": [trace]})
+
+
+def test_each_op_with_a_shape_means_what_it_did():
+    f = loaded(*table_of([A, B, C, *(form for form, _ in WITH_SHAPES)]), b"shapes")
+    args = np.sin(np.arange(24.0)).reshape(2, 4, 3), np.arange(4.0), np.arange(3.0)
+    for found, (form, reference) in zip(f(*args), WITH_SHAPES, strict=True):
+        np.testing.assert_allclose(found, reference(*args), rtol=1e-13, err_msg=str(form), strict=True)
+
+
+def test_each_op_means_what_it_did():
+    calls = [(op, [A, B, C][: f.__code__.co_argcount], None) for op, f in FUNCTIONS.items()]
+    nodes, rows = table_of([A, B, C, *calls, *(form for form, _ in FORMS)])
+    shaped, _ = table_of([form for form, _ in WITH_SHAPES])
+    assert {op for op, _, _ in nodes + shaped} | IN_THE_SAMPLES == OPS
+    f = loaded(nodes, rows, b"ops")
 
     def with_slope(g):
         def both(a, *others):

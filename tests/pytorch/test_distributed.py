@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from support.framed_cases import FRAMED
 from support.torch_cases import PAIRS, inputs, serf, value_and_gradients
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.testing import assert_close
@@ -148,6 +149,71 @@ def dtensor_compiled(mesh):
     assert_close([*map(whole, found)], [*value_and_gradients(lambda x, p: F.relu(PAIRS[-1].theirs(x, p)), x, p)])
 
 
+def reduced(mesh, names=("group_silu",)):
+    """Rows, groups and channels that are sharded are gathered, and the shards may be uneven or empty."""
+    for pair in (each for each in FRAMED if each.name in names):
+        for rows, placement, of_p in [(5, Shard(0), Replicate()), (5, Shard(1), Shard(0)), (5, Partial(), Replicate())]:
+            x, p = inputs(rows)
+            found = two_orders(pair.ours, placed(x, mesh, placement), placed(p, mesh, of_p))
+            assert_close([*map(whole, found)], [*two_orders(pair.theirs, x, p)], msg=f"{pair} {placement}: {{}}".format)
+
+
+def all_reduced(mesh):
+    reduced(mesh, [each.name for each in FRAMED])
+    x = torch.randn(3, 4, 1, 2, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    for rows in (3, 1):
+        for axis in range(4):
+            found = nonlin.softmax(nonlin.group_norm(placed(x[:rows], mesh, Shard(axis)), 2), (0, 3))
+            expected = F.group_norm(x[:rows], 2).exp()
+            assert found.placements == (Shard(axis),)
+            assert_close(whole(found), expected / expected.sum((0, 3), keepdim=True))
+
+
+def reduced_compiled(mesh):
+    pair, (x, p) = next(each for each in FRAMED if each.name == "layer_norm"), inputs()
+    for placement in (Shard(0), Shard(1)):
+        compiled = torch.compile(pair.ours, backend="aot_eager", fullgraph=True)
+        sharded = placed(x, mesh, placement), placed(p, mesh, Replicate())
+        found = value_and_gradients(lambda x, p, f=compiled: whole(f(x, p)), *sharded)
+        assert_close([*map(whole, found)], [*value_and_gradients(pair.theirs, x, p)])
+    y = whole(
+        torch.compile(lambda x: nonlin.dropout(x), backend="aot_eager")(placed(torch.ones(2, 99), mesh, Shard(0)))
+    )
+    assert not torch.equal(*y)
+
+
+def norms_without_communication(mesh):
+    from torch.distributed.tensor.debug import CommDebugMode
+
+    for pair in (each for each in FRAMED if each.name in ("layer_norm", "rms_norm", "group_silu")):
+        x, p = inputs()
+        x, p = placed(x, mesh, Shard(0)).requires_grad_(), placed(p, mesh, Replicate()).requires_grad_()
+        with CommDebugMode() as communication:
+            y = nonlin.softmax(pair.ours(x, p))
+            dx, dp = torch.autograd.grad(y, (x, p), y)
+        assert communication.get_total_counts() == 0, pair
+        assert (dx.placements, dp.placements) == ((Shard(0),), (Partial(),))
+
+
+def running_statistics(mesh):
+    for placement in (Shard(0), Shard(1)):
+        x, expected = inputs(5)[0], torch.ones(2, 6, dtype=torch.float64)
+        statistics = [placed(each.clone(), mesh, Replicate()) for each in expected]
+        y = nonlin.batch_norm(placed(x, mesh, placement), *statistics, training=True)
+        assert y.placements == (placement,)
+        assert_close(whole(y), F.batch_norm(x, *expected, training=True))
+        assert_close([each.to_local() for each in statistics], [*expected])
+
+
+def dropout(mesh):
+    for placement in (Shard(0), Replicate()):
+        torch.manual_seed(0)
+        x = placed(torch.ones(2, 100), mesh, placement).requires_grad_()
+        y = nonlin.dropout(x)
+        assert y.placements == (placement,) and not torch.equal(*whole(y))
+        assert torch.equal(whole(torch.autograd.grad(whole(y).sum(), x)[0]), whole(y))
+
+
 CHECKS = [
     ddp,
     fsdp2,
@@ -156,14 +222,19 @@ CHECKS = [
     dtensor_in_place,
     dtensor_beside_plain_tensors,
     dtensor_compiled,
+    reduced,
+    norms_without_communication,
+    running_statistics,
+    dropout,
 ]
+LONG_CHECKS = [all_reduced, reduced_compiled]
 
 
-def main(rank, folder):
+def main(rank, folder, checks):
     store = dist.FileStore(str(folder / "store"), 2)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timedelta(seconds=120))
     mesh, faults = init_device_mesh("cpu", (2,)), {}
-    for check in CHECKS:
+    for check in checks:
         try:
             check(mesh)
         except Exception:
@@ -172,7 +243,8 @@ def main(rank, folder):
     dist.destroy_process_group()
 
 
-def test_two_processes(tmp_path):
+@pytest.mark.parametrize("checks", ["CHECKS", pytest.param("LONG_CHECKS", marks=pytest.mark.long)])
+def test_two_processes(checks, tmp_path):
     """One test for all the checks, since starting the processes is most of the time."""
     paths = [str(Path(nonlin.__file__).parents[1]), str(Path(__file__).parents[1])]
     environment = os.environ | {
@@ -180,7 +252,9 @@ def test_two_processes(tmp_path):
         "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
         "OMP_NUM_THREADS": "1",
     }
-    ranks = [subprocess.Popen([sys.executable, __file__, str(rank), tmp_path], env=environment) for rank in (0, 1)]
+    ranks = [
+        subprocess.Popen([sys.executable, __file__, str(rank), tmp_path, checks], env=environment) for rank in (0, 1)
+    ]
     try:
         assert [rank.wait(timeout=400) for rank in ranks] == [0, 0]
     finally:
@@ -191,4 +265,4 @@ def test_two_processes(tmp_path):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), Path(sys.argv[2]))
+    main(int(sys.argv[1]), Path(sys.argv[2]), globals()[sys.argv[3]])

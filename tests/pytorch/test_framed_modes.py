@@ -54,19 +54,20 @@ def test_one_graph_serves_every_size(pair):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_compiled_model_updates_its_statistics_and_draws_anew(backend):
     ours = nn.Sequential(nt.BatchNorm1d(6, momentum=None), nt.Dropout()).double()
-    theirs, counter = nn.BatchNorm1d(6, momentum=None).double(), CompileCounterWithBackend(backend)
-    compiled, masks = torch.compile(ours, backend=counter, dynamic=True, fullgraph=True), []
+    theirs = nn.BatchNorm1d(6, momentum=None).double()
+    compiled, masks = torch.compile(ours, backend=backend, dynamic=True, fullgraph=True), []
     for step, rows in enumerate((9, 9, 20)):
         x, _ = inputs(rows, seed=step)
-        found = value_and_gradients(compiled, x)
+        with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+            found = value_and_gradients(compiled, x)
         masks.append(found[0] != 0)
         assert_close(found, value_and_gradients(lambda x: 2 * masks[-1] * theirs(x), x))
     assert_close(ours[0].state_dict(), theirs.state_dict())
-    assert counter.frame_count == 1 and not torch.equal(*masks[:2]) and 0.3 < masks[2].double().mean() < 0.7
+    assert not torch.equal(*masks[:2]) and 0.3 < masks[2].double().mean() < 0.7
 
 
 @long
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_equal_calls_in_one_graph_draw_apart_and_a_checkpoint_does_not(backend):
     def f(x):
         return nonlin.dropout(x), checkpoint(lambda x: nonlin.dropout(x).square(), x, use_reentrant=False)

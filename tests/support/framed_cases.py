@@ -2,10 +2,10 @@
 
 import torch
 import torch.nn.functional as F
-from support.torch_cases import Pair
 
 import nonlin
 from nonlin import math as m
+from support.torch_cases import Pair
 
 
 @nonlin.activation

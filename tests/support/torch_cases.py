@@ -55,7 +55,7 @@ def value_and_gradients(f, *args):
     """The output, then the gradient of each argument for a fixed gradient of the output."""
     args = [arg.detach().requires_grad_() for arg in args]
     y = f(*args)
-    g = torch.linspace(-1, 2, y.numel(), dtype=y.dtype).view(y.shape)
+    g = torch.linspace(-1, 2, y.numel(), dtype=y.dtype, device=y.device).view(y.shape)
     return y.detach(), *torch.autograd.grad(y, args, g)
 
 

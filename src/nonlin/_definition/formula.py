@@ -206,14 +206,17 @@ class Formula:
         lengths = [range(dict(apart.vectors).get(position, 0)) for position in range(len(values))]
         return apart if _captures(apart.op) else self.variant(selectors, False, lengths)
 
-    def indexed(self, given: Mapping[str, Any]) -> list[str]:
-        """The arguments that are coefficient vectors. The trace is not kept, since globals may yet change."""
+    def vectors(self, given: Mapping[str, Any]) -> list[str]:
+        """The arguments that are indexed, or are a norm's weights. The trace is not kept: globals may yet change."""
         values = self.bind((), {**self.examples, **given})
         values = [range(MAX_ENTRIES) if value is MISSING else value for value in values]
         try:
-            return [self.names[position] for position, _ in self._trace(self.usual_selectors(given), values).vectors]
+            variant = self._trace(self.usual_selectors(given), values)
         except Exception:  # whatever the user's code raises, as its first call will again
             return []
+        marks = topological(variant.op.outputs)
+        weights = [each.args[0] for each in marks if each.op == "per_channel" or (each.op == "shaped" and each.attr[2])]
+        return [*(self.names[position] for position, _ in variant.vectors), *map(label, variables(weights))]
 
     def _known(self, key: tuple[Any, ...], values: Sequence[Any]) -> tuple[tuple[Any, ...], Variant | None]:
         """Only a trace can tell which lengths matter. Where they are not its own, they lengthen the key."""

@@ -107,7 +107,7 @@ def smallest(
         return 0 if expr in sums else types[expr].size * share(expr) if expr in types else sizes.get(expr, math.inf)
 
     def is_rounded(expr: Expr) -> bool:
-        return expr in types and types[expr].size < compute.size
+        return expr in types and types[expr].size < compute.size and not _is_cast(expr, result)
 
     cut = slopes.cut(cost, sums)
     assert cut is not None
@@ -133,7 +133,13 @@ def _types(op: Op, slopes: _Slopes, weights: Sequence[Weight], result: DType, co
         for arg in expr.args[expr.op == "div" :]
     ]
     wide.update(topological(magnified, lambda expr: () if expr.is_condition else evaluated_arguments(expr)))
-    return {expr: compute if expr in wide else result for expr in filter(_is_intermediate, topological(slopes.outputs))}
+    values = filter(_is_intermediate, topological(slopes.outputs))
+    return {expr: compute if expr in wide and not _is_cast(expr, result) else result for expr in values}
+
+
+def _is_cast(expr: Expr, dtype: DType) -> bool:
+    """Whether the formula itself rounds the value to this type, so that keeping it in that loses nothing."""
+    return expr.op == "stored" and expr.attr in (None, dtype.name)
 
 
 def _tests_of(rounded: set[Expr], exprs: Sequence[Expr]) -> list[Expr]:
@@ -309,12 +315,12 @@ def repeats(op: Op, wrt: tuple[int, ...], scheme: Scheme) -> list[tuple[int, Op,
     if frame is None and scheme.results:
         return []
     carried = set(topological([expr for expr in topological(outputs) if expr.op == "wide"], _below_sums))
-    known = {
-        index: forward.outputs[index].args[0]
-        for index in scheme.results
-        if index >= len(op.outputs) and forward.own_type(index) in (dtypes.FLOAT32, dtypes.FLOAT64)
-    }
-    known = {index: value for index, value in known.items() if value not in carried or value.op in FOLDS}
+    known = {}  # the results that hold all the bits of their values
+    for index in scheme.results:
+        if index >= len(op.outputs) and (own := forward.own_type(index)) and own.kind == "float":
+            value = forward.outputs[index].args[0]
+            if _is_cast(value, own) or (own.size >= 4 and (value not in carried or value.op in FOLDS)):
+                known[index] = value
     leaves = {value: variable(f"kept[{index}]") for index, value in known.items()}
     found = []
     for index in op.reals:

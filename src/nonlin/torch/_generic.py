@@ -21,7 +21,7 @@ class Learnable:
 
     init      its first value, or one for each channel, or the entries of a vector that the formula indexes
     channels  how many values it has, where `init` is one number; by default one, shared by all elements
-    dim       the input's axis along which the channels run
+    dim       the input's axis along which the channels run, unless they are a norm's weights, which it places itself
     positive  keep it above 0, by training `raw_<name>` and using the softplus of that
     """
 
@@ -88,7 +88,7 @@ class ActivationModule(WithOptions):
                 self._add(name, parameters.get(name, default), device, dtype)
         lists = {name: each["init"] for name, each in self._learned.items() if isinstance(each["init"], list)}
         if lists and catalog().get(formula.name) is not function:
-            for name in lists.keys() & formula.indexed(parameters | lists):
+            for name in lists.keys() & formula.vectors(parameters | lists):
                 self._learned[name]["dim"] = None
         ActivationModule.reset_parameters(self)
 

@@ -1,6 +1,7 @@
 """What autograd keeps of a call."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import torch
@@ -13,8 +14,7 @@ from nonlin._frontends.torch.library import operand_of
 from nonlin._frontends.torch.recording import Kept
 from nonlin._kernels import saving
 from nonlin._kernels.dtypes import NUMBER
-from nonlin._kernels.frames import span_of
-from nonlin._kernels.layout import Operand, loop_strides
+from nonlin._kernels.frames import View, span_of
 from nonlin._kernels.op import Op
 from nonlin._kernels.saving import Scheme, Weight
 
@@ -24,15 +24,15 @@ _LEAST_SHARE = 12  # binary places; shares are powers of two, so that few sizes 
 def smallest(site: Site, values: Sequence[Any], args: Sequence[Any], wrt: tuple[int, ...]) -> Scheme:
     """The cut for tensors of these shapes and dtypes. A broadcast Parameter is free, since its module holds it."""
     op, whole = site.op, shapes.broadcast_shape(site.op, args)
-    weights = []
+    weights, shares = [], _loop_shares(op, whole)
     for position, arg in enumerate(args):
         if not isinstance(arg, torch.Tensor):
             weights.append(Weight(NUMBER, 0))
             continue
-        dtype, share = operand_of(op, position, arg).dtype, _share(op, position, arg, whole)
+        share = _share(arg, whole) if op.frame is None else _framed_share(arg, op.frame.inputs[position], shares)
+        dtype, share = operand_of(op, position, arg).dtype, len(op.pieces(position)) * share
         is_free = share < 1 and isinstance(values[site.inputs[position]], torch.nn.Parameter)
         weights.append(Weight(dtype if arg.ndim else NUMBER, 0 if is_free else share * dtype.size))
-    shares = tuple(0.5 ** min(_places(size), _LEAST_SHARE) for size in whole) if op.frame else ()
     return saving.smallest(op, wrt, tuple(weights), operand_of(op, 0, args[0]).dtype, shares)
 
 
@@ -40,16 +40,27 @@ def _places(size: Any) -> int:
     return max(size.bit_length() - 1, 0) if isinstance(size, int) else _LEAST_SHARE
 
 
-def _share(op: Op, position: int, tensor: torch.Tensor, whole: Sequence[Any]) -> float:
+def _loop_shares(op: Op, whole: Sequence[Any]) -> tuple[float, ...]:
+    """An argument that is not read may have loops of its own, which count for nothing."""
+    if op.frame is None:
+        return ()
+    read = {loop for position in op.used for loop in span_of(op.frame.inputs[position])}
+    return tuple(0.5 ** min(_places(size), _LEAST_SHARE) if loop in read else 1 for loop, size in enumerate(whole))
+
+
+def _framed_share(tensor: torch.Tensor, view: View, shares: Sequence[float]) -> float:
+    stored = span_of(
+        tuple(axis for axis, step in zip(view, tensor.stride(), strict=True) if not shapes.surely(step == 0))
+    )
+    return prod(share for loop, share in enumerate(shares) if loop not in stored)
+
+
+def _share(tensor: torch.Tensor, whole: Sequence[Any]) -> float:
     """About how many elements it has in memory for each of the result's."""
     strides = (0,) * (len(whole) - tensor.ndim) + tensor.stride()
     moving = {axis for axis, size in enumerate(tensor.shape, len(whole) - tensor.ndim) if not shapes.surely(size == 1)}
-    if op.frame is not None:
-        view = op.frame.inputs[position]
-        strides = loop_strides(Operand(NUMBER, (), tensor.stride()), view, (1,) * len(whole))
-        moving = set(span_of(view))
     places = sum(_places(size) for k, size in enumerate(whole) if k not in moving or shapes.surely(strides[k] == 0))
-    return len(op.pieces(position)) * 0.5 ** min(places, _LEAST_SHARE)
+    return 0.5 ** min(places, _LEAST_SHARE)
 
 
 def _preferred(site: Site, wrt: tuple[int, ...], is_view: bool) -> list[Scheme]:
