@@ -90,6 +90,26 @@ def test_pytorchs_tools_and_patch_take_the_modules():
     assert ([each.kind for each in report.replaced], report.skipped) == (["GELU"], ())
 
 
+class Block(nn.Module):
+    def __init__(self, library):
+        super().__init__()
+        self.norm, self.gate, self.up = library.LayerNorm(5), nn.Linear(5, 8), nn.Linear(5, 8)
+        self.drop, self.batch = library.Dropout(), library.BatchNorm2d(4)
+
+    def forward(self, x):
+        x = self.norm(self.batch(x))
+        return self.drop(nn.functional.silu(self.gate(x)) * self.up(x))
+
+
+def test_patching_a_module_that_calls_them_changes_nothing():
+    model = Block(nt).double()
+    twin = copy.deepcopy(model)
+    nt.patch(twin, recompute=True)
+    assert_close(twin.state_dict(), model.state_dict())
+    assert_same(model, twin, randn(*IMAGE))
+    assert_close(twin.state_dict(), model.state_dict())
+
+
 @pytest.mark.parametrize(("shape", "message"), [((1, 4), "more than one"), ((3, 5), "shape"), (IMAGE, "2D or 3D")])
 def test_a_bad_batch_changes_no_buffer(shape, message):
     module = nt.BatchNorm1d(4)

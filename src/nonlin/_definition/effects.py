@@ -65,7 +65,8 @@ class Effects(NamedTuple):
         frontend, op, args, updates = self.frontend, self.op, list(given), self.variant.updates
         for position, _ in updates:  # autodiff may keep what the op is given
             args[position] = frontend.before_update(given[position], f"{op.name}: {op.names[position]}")
-        args += [frontend.seed(args)] if self.is_seeded else self._draws(args)
+        if self.variant.draws:
+            args += [frontend.seed(args)] if self.is_seeded else self._draws(args)
         count = len(self.variant.op.outputs)
         if out:
             results = frontend.apply(op, args, [*out, *(frontend.before_update(given[k], "") for k, _ in updates)])
@@ -80,8 +81,7 @@ class Effects(NamedTuple):
 
         op, draws = self.variant.op, []
         known: dict[Expr, Any] = dict(zip(op.inputs, args, strict=False))
-        if self.variant.draws:
-            requirements.check(op, args, wide=True, library=None)
+        requirements.check(op, args, wide=True, library=None)
         for position, bounds in enumerate(self.variant.draws, len(args)):
             low, high = (known[bound] if bound in known else float(bound.attr) for bound in bounds)
             draw = self.frontend.negative_slopes if _serves_below_zero(op, position) else self.frontend.uniform

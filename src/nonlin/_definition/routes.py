@@ -46,8 +46,14 @@ class Choice:
         """The route for such values: this one, unless there is one already."""
         with suppress(TypeError, RuntimeError):
             key = self._frozen_key(values)
-            return self._routes.get(key) or remember_in(self._routes, key, route)
+            if not self.describe or _is_concrete(key):
+                return self._routes.get(key) or remember_in(self._routes, key, route)
         return route
+
+
+def _is_concrete(sizes: Any) -> bool:
+    """A size that is a symbol or a traced array would be kept alive, and never be met again."""
+    return all(map(_is_concrete, sizes)) if isinstance(sizes, tuple) else isinstance(sizes, int | None)
 
 
 def _length(vector: Any) -> tuple[Any, ...]:
@@ -71,7 +77,7 @@ def by_new_route(
     last = Choice(vectors, _length) if vectors else None
     if site.op.frame is not None:  # which follows from the shapes, and the order of draws from the strides
         arrays = [k for k, value in enumerate(values) if k in passed and not isinstance(value, int | float)]
-        last = Choice(arrays, frontend.layout if call.is_seeded else frontend.shape)
+        last = Choice(arrays, frontend.layout if call.is_seeded else frontend.shape_key)
     result, route = function(*values), last or function
     if selectors := [index for index, value in enumerate(values) if index not in passed and value is not None]:
         route = routes.setdefault(key, Choice(selectors)).add(values, route)

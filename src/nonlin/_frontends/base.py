@@ -180,6 +180,11 @@ class Frontend(ABC):
     def shape(self, array: Any) -> tuple[int, ...]:
         return tuple(array.shape)
 
+    @property
+    def shape_key(self) -> Function:
+        """From an array to something hashable that determines its shape, at every call."""
+        return self.shape
+
     def length(self, array: Any) -> int | None:
         """That of the first axis, if there is one and it is known."""
         shape = self.shape(array)

@@ -314,7 +314,7 @@ def repeats(op: Op, wrt: tuple[int, ...], scheme: Scheme) -> list[tuple[int, Op,
     forward, frame, outputs = scheme.forward, op.frame, _slopes(op, wrt).outputs
     if frame is None and scheme.results:
         return []
-    carried = set(topological([expr for expr in topological(outputs) if expr.op == "wide"], _below_sums))
+    carried = set(topological([expr for expr in topological(outputs) if expr.op == "wide"], _unrounded_arguments))
     known = {}  # the results that hold all the bits of their values
     for index in scheme.results:
         if index >= len(op.outputs) and (own := forward.own_type(index)) and own.kind == "float":
@@ -338,8 +338,8 @@ def repeats(op: Op, wrt: tuple[int, ...], scheme: Scheme) -> list[tuple[int, Op,
     return found
 
 
-def _below_sums(expr: Expr) -> Sequence[Expr]:
-    return () if expr.op in FOLDS else evaluated_arguments(expr)
+def _unrounded_arguments(expr: Expr) -> Sequence[Expr]:
+    return () if expr.op in FOLDS or expr.op == "stored" else evaluated_arguments(expr)
 
 
 def _from_inputs(op: Op, wrt: tuple[int, ...]) -> Scheme | None:

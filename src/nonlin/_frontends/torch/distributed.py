@@ -93,10 +93,13 @@ def run(op: Op, args: Sequence[Any], run_locally: Callable[[Op, Sequence[Any]], 
         return arg
 
     shards = [*map(local, op.names, args, frame.inputs)]
-    sizes = {(split.loop,): shards[lead].shape[split.placement.dim] for split in splits if split}
+    sizes: dict[tuple[int, ...], int] = {
+        (split.loop,): shards[lead].shape[split.placement.dim] for split in splits if split
+    }
     for position, (arg, view) in enumerate(zip(args, frame.inputs, strict=True)):
         if isinstance(arg, Operand):
-            shards[position] = arg._replace(shape=tuple(map(sizes.get, view, arg.shape)))
+            shape = tuple(sizes.get(axis, size) for axis, size in zip(view, arg.shape, strict=True))
+            shards[position] = arg._replace(shape=shape)
 
     operands, results = [operand_of(op, k, arg) for k, arg in enumerate(args)], list[Tensor]()
     for index, (shard, like, full) in enumerate(zip(run_locally(op, shards), op.like, fulls, strict=True)):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -203,6 +204,7 @@ def _apart_from_x(site: Site, values: Sequence[Any]) -> list[Any]:
 class TorchFrontend(Frontend):
     name = "PyTorch tensors"
     has_frames = True
+    shape_key = attrgetter("shape")
 
     def adopt(self, value: Any, like: Any, label: str) -> Any:
         if not isinstance(value, int | float | list | tuple | np.generic):
@@ -256,7 +258,7 @@ class TorchFrontend(Frontend):
         return shapes.axis_order(Operand(FLOAT32, tuple(array.shape), array.stride()), array.ndim)
 
     def layout(self, array: Any) -> Any:
-        return shape_of(array), array.stride(), is_exporting()
+        return array.shape, array.stride(), is_exporting()
 
     def before_update(self, array: Any, label: str) -> Any:
         if not isinstance(array, Tensor) or not array.is_floating_point() or array.requires_grad:
