@@ -54,7 +54,7 @@ def test_parameters_and_their_sums(gpu, leaky, shapes, dtype):
 
 @pytest.mark.parametrize("shapes", [SHAPES[4], SHAPES[8]], ids=str)
 def test_64_bit_indices(gpu, leaky, shapes, monkeypatch):
-    monkeypatch.setattr(tiling, "_NARROW", 0)
+    monkeypatch.setattr(tiling, "NARROW", 0)
     check(gpu, leaky, *shapes, np.float32)
 
 
@@ -131,7 +131,7 @@ def test_a_mask_is_read_while_x_is_summed(gpu):
 
 @pytest.mark.parametrize("size", [1, 2, 3, 7, 49, 1000, 2**16 + 1, 2**30 - 1, 2**30])
 def test_division_by_multiplication(size):
-    magic, shift = (tiling._divisor("", size)[name] for name in ("magic", "shift"))
+    magic, shift = (tiling.divisor("", size)[name] for name in ("magic", "shift"))
     assert magic < 2**32
     last = (2**31 - 1) // size * size
     for n in (0, size - 1, size, last - 1, last, 2**31 - 1):

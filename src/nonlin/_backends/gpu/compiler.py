@@ -14,8 +14,8 @@ import triton.language as tl
 from triton.compiler import ASTSource
 
 from nonlin._backends.gpu import exact
-from nonlin._backends.gpu.source import Source
-from nonlin._backends.gpu.tiling import THREADS, VECTOR
+from nonlin._backends.gpu.text import Source
+from nonlin._backends.gpu.tiling import VECTOR
 from nonlin._locks import ForkSafeLock
 
 Aligned = tuple[bool, ...]  # for each operand, whether it is a pointer to a multiple of 16 bytes
@@ -62,7 +62,7 @@ def build(source: Source, aligned: Aligned, target: Any) -> Any:
         function = triton.JITFunction(define(source.name, source.text, **called))
         signature = {each.name: each.type for each in source.parameters}
         attributes = {(k,): [["tt.divisibility", multiple]] for k, multiple in multiples(source, aligned).items()}
-        options = _OPTIONS | {"num_warps": THREADS // target.warp_size}
+        options = _OPTIONS | {"num_warps": max(source.threads // target.warp_size, 1)}
         return triton.compile(ASTSource(function, signature, {}, attributes), target=target, options=options)
 
 

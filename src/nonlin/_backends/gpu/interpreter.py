@@ -4,7 +4,6 @@ It gets the very integers that a GPU launch would, typed by the same signature.
 """
 
 import ctypes
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -17,7 +16,7 @@ from triton.runtime import interpreter
 
 from nonlin._backends.gpu import exact
 from nonlin._backends.gpu.compiler import LOCK, Aligned, define, define_each, multiples
-from nonlin._backends.gpu.source import Source
+from nonlin._backends.gpu.text import Source
 
 _SCALARS = {"fp64": np.float64, "i32": np.int32, "u32": np.uint32, "i64": np.int64}
 _ELEMENTS = {name: name for name in ("fp16", "bf16", "fp32", "fp64")} | {
@@ -62,14 +61,17 @@ def _fma(a: Any, b: Any, c: Any) -> Any:
 
 
 @contextmanager
-def _as_hardware_rounds() -> Iterator[None]:
+def _as_hardware_computes() -> Iterator[None]:
     corrections: dict[str, Any] = {"cast_impl": _cast}
     if not hasattr(interpreter._interpreter, "fma_fp32"):
         corrections["create_fma"] = _fma
     vars(interpreter.interpreter_builder).update(corrections)
+    extreme = interpreter.ReduceOps.min_max  # which passes over NaN, as `larger` does not
+    interpreter.ReduceOps.min_max = lambda self, values, **_: extreme(self, values, np.max)
     try:
         yield
     finally:
+        interpreter.ReduceOps.min_max = extreme
         for name in corrections:
             delattr(interpreter.interpreter_builder, name)
 
@@ -98,8 +100,7 @@ def launcher(source: Source, aligned: Aligned, programs: int) -> Callable[..., N
         if any(values[k] % multiple for k, multiple in multiples(source, aligned).items()):
             raise AssertionError(f"misaligned arguments {values} for {source.parameters}")
         arguments = [_argument(each.type, value) for each, value in zip(source.parameters, values, strict=True)]
-        with LOCK, _language_restored(), _as_hardware_rounds(), np.errstate(all="ignore"), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "All-NaN slice", RuntimeWarning)  # from a maximum
+        with LOCK, _language_restored(), _as_hardware_computes(), np.errstate(all="ignore"):
             _function(source)[(programs,)](*arguments)
 
     return launch

@@ -35,8 +35,11 @@ class Body:
     def do(self, statement: str) -> None:
         self.lines.append("    " * self._depth + statement)
 
+    def name(self) -> str:
+        return f"v{next(self._numbers)}"
+
     def let(self, value: str, name: str | None = None) -> str:
-        name = name or f"v{next(self._numbers)}"
+        name = name or self.name()
         self.do(f"{name} = {value}")
         return name
 
@@ -52,7 +55,7 @@ class Operations:
     """Emits operations on tiles of the compute type. Values are the names of variables."""
 
     def __init__(self, body: Body, shape: Shape, compute: DType, result: DType) -> None:
-        self.let, self.shape, self.compute, self.result = body.let, shape, compute, result
+        self.body, self.let, self.shape, self.compute, self.result = body, body.let, shape, compute, result
         self.real, self.word = type_name(compute), f"tl.uint{8 * compute.size}"
 
     def full(self, value: object, type_: str, shape: Shape | None = None) -> str:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from math import prod
-from typing import Any, Protocol
+from typing import Any
 
-from nonlin._backends.gpu.source import Source, kernel_source
-from nonlin._backends.gpu.tiling import VECTOR, Geometry, Tiling, tile_map, tile_sum
+from nonlin._backends.gpu.launch import Device, Launch
+from nonlin._backends.gpu.source import kernel_source
+from nonlin._backends.gpu.staged import Staged
+from nonlin._backends.gpu.text import Source
+from nonlin._backends.gpu.tiling import Tiling, tile_map, tile_sum
 from nonlin._ir.expr import variable
 from nonlin._ir.walk import inputs_of
 from nonlin._kernels.aliasing import Aliasing
@@ -17,13 +20,6 @@ from nonlin._kernels.op import Op, derived
 from nonlin._kernels.program import Program, program_for
 
 Types = tuple[DType, tuple[DType, ...]]
-
-
-class Device(Protocol):
-    def launcher(self, source: Source, aligned: tuple[bool, ...], programs: int) -> Callable[..., None]: ...
-
-    def scratch(self, size: int) -> Any:
-        """An object with a `data_ptr()` to `size` float64s, which stay valid for work queued while it lives."""
 
 
 @derived
@@ -54,32 +50,8 @@ def _passes(loops: Loops) -> list[tuple[int, ...]]:
     return [*map(tuple, earlier), (*last, *(j for j, access in enumerate(loops.writes) if not access.summed))]
 
 
-class Launch:
-    """One kernel with its sizes and strides. Only the alignment of its pointers is left to the call."""
-
-    def __init__(self, source: Source, geometry: Geometry, slots: Sequence[tuple[int, int]]) -> None:
-        self.source, self.tiling, self.programs = source, geometry.tiling, geometry.programs
-        self._slots = slots
-        self._constants = [geometry.arguments[each.name] for each in source.parameters[len(slots) :]]
-        ports = self.tiling.reads + self.tiling.writes
-        self._wide = [k for k, port in enumerate(ports) if port.is_wide]
-        self._launchers: dict[tuple[int, ...], Callable[..., None]] = {}
-
-    def aligned(self, misaligned: Sequence[int] = ()) -> tuple[bool, ...]:
-        return tuple(k in self._wide and k not in misaligned for k in range(len(self._slots)))
-
-    def run(self, values: Sequence[Any], device: Device, stream: int) -> None:
-        operands = [values[source] + offset if offset else values[source] for source, offset in self._slots]
-        misaligned = tuple([k for k in self._wide if operands[k] % VECTOR])
-        launch = self._launchers.get(misaligned)
-        if launch is None:
-            launch = device.launcher(self.source, self.aligned(misaligned), self.programs)
-            self._launchers[misaligned] = launch
-        launch(*operands, *self._constants, stream=stream)
-
-
 class Plan:
-    """How to run `op` on operands of these layouts, into fresh results or into `out`. A plan serves one device."""
+    """How to run an element-wise op on operands of these layouts. A plan serves one device."""
 
     def __init__(self, op: Op, operands: Sequence[Operand], out: Sequence[Operand] = ()) -> None:
         self._loops = loops = plan_loops(op, operands, out)
@@ -111,7 +83,8 @@ class Plan:
             elif access.summed:
                 offset = offset // FLOAT64.size * access.dtype.size
             slots.append((access.source, offset))
-        return Launch(_source(self._op, self._types, chosen, geometry.tiling), geometry, slots)
+        source = _source(self._op, self._types, chosen, geometry.tiling)
+        return Launch(source, geometry.tiling, geometry.programs, geometry.arguments, slots)
 
     def _total(self, result: Operand, chunks: int) -> tuple[int, Plan]:
         """Adding up the chunks is a sum like any other, so many of them are added in further rounds."""
@@ -131,6 +104,11 @@ class Plan:
             launch.run(redirected, device, stream)
         for source, (_, total) in self._totals.items():
             total.run([redirected[source], 0, values[source]], device, stream)
+
+
+def plan_for(op: Op, operands: Sequence[Operand], out: Sequence[Operand] = ()) -> Plan | Staged:
+    """Into fresh results, or into `out`."""
+    return (Plan if op.frame is None else Staged)(op, operands, out)
 
 
 _TOTAL = Op("sum", (variable("rows"), variable("model")), (variable("rows"),), like=(1,), axes=(None, None))

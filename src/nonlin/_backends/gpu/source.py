@@ -1,104 +1,25 @@
-"""The text of a Triton kernel. It holds generated names only: nothing that a formula's author wrote reaches it.
-
-Operand k is the parameter `p{k}`, a pointer or a Python number. The other parameters are named as in `tiling`.
-"""
+"""The kernels of an element-wise op: a map, and a map that also sums. Their parameters are named as in `tiling`."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
-from typing import NamedTuple
 
-from nonlin._backends.gpu.operations import Body, Operations, type_name
-from nonlin._backends.gpu.tiling import VECTOR, Step, Tiling
-from nonlin._ir.expr import FALSE, ZERO, Expr, real
-from nonlin._ir.walk import evaluated_arguments, length, topological
+from nonlin._backends.gpu.evaluation import Values, by_vote, evaluate, is_worth_a_vote
+from nonlin._backends.gpu.operations import Operations, type_name
+from nonlin._backends.gpu.text import Source, Text
+from nonlin._backends.gpu.tiling import Step, Tiling
 from nonlin._kernels.dtypes import FLOAT64, MASK, NUMBER, DType
 from nonlin._kernels.program import Program
 
-Values = dict[Expr, str]
 
-# Voting on a tile costs about three instructions an element, so the usual form has to save more.
-_WORTH_A_VOTE = 6
-
-
-class Parameter(NamedTuple):
-    name: str
-    type: str  # as in a Triton signature
-    multiple_of: int = 1
-
-
-class Source(NamedTuple):
-    """The operands come first among the parameters.
-
-    The text may call the functions of `exact`, and `add` and `larger` to combine a reduction.
-    """
-
-    name: str
-    text: str
-    parameters: tuple[Parameter, ...]
-
-
-def _signature_type(dtype: DType) -> str:
-    name = type_name(dtype).removeprefix("tl.")
-    for long, short in (("bfloat", "bf"), ("float", "fp"), ("uint", "u"), ("int", "i")):
-        name = name.replace(long, short)
-    return name if dtype is NUMBER else f"*{name}"
-
-
-class _Kernel:
-    """What maps and sums share: coordinates, addresses and the program itself."""
-
-    name: str
+class _Kernel(Text):
+    """What maps and sums share."""
 
     def __init__(self, program: Program, tiling: Tiling) -> None:
-        self.program, self.tiling, self.body = program, tiling, Body()
-        self.let, self.lanes = self.body.let, tiling.shape[-1]
+        self.program, self.tiling, self.ports = program, tiling, tiling.reads + tiling.writes
+        operands = [FLOAT64 if port.summed and tiling.partial else port.dtype for port in self.ports]
+        super().__init__(operands, tiling.shape, tiling.rank - 1 if tiling.grouped else None, huge=tiling.huge)
         self.ops = Operations(self.body, tiling.shape, program.compute, program.result)
-        self.ports = tiling.reads + tiling.writes
-        self.index_type = "tl.int64" if tiling.huge else "tl.uint32"
-        self.coordinates: dict[int, str] = {}
-        self.parameters: dict[str, Parameter] = {}
-        for k, port in enumerate(self.ports):
-            self.parameter(f"p{k}", _signature_type(FLOAT64 if port.summed and tiling.partial else port.dtype))
-
-    def source(self) -> Source:
-        text = "\n".join([f"def {self.name}({', '.join(self.parameters)}):", *self.body.lines, ""])
-        return Source(self.name, text, tuple(self.parameters.values()))
-
-    def parameter(self, name: str, type_: str | None = None, multiple_of: int = 1) -> str:
-        """By default it has the type of an index."""
-        self.parameters[name] = Parameter(name, type_ or ("i64" if self.tiling.huge else "u32"), multiple_of)
-        return name
-
-    def arange(self, axis: int) -> str:
-        spread = ", ".join(":" if each == axis else "None" for each in range(len(self.tiling.shape)))
-        return f"tl.arange(0, {self.tiling.shape[axis]})[{spread}]"
-
-    def unravel(self, index: str, axes: Sequence[int]) -> None:
-        """Split an index into its coordinates along these loops."""
-        for axis in reversed(axes[1:]):
-            size = self.parameter(f"size{axis}")
-            if self.tiling.huge:
-                outer = self.let(f"{index} // {size}")
-            else:
-                magic, shift = self.parameter(f"magic{axis}"), self.parameter(f"shift{axis}")
-                outer = self.let(f"(tl.umulhi({index}, {magic}) + {index}) >> {shift}")
-            self.coordinates[axis], index = self.let(f"({index} - {outer} * {size}).to(tl.int64)"), outer
-        if axes:
-            self.coordinates[axes[0]] = self.let(f"{index}.to(tl.int64)")
-
-    def offset(self, k: int) -> str:
-        """Of operand k, in elements. It has the tile's extent only along the axes in which the operand moves."""
-        port, terms = self.ports[k], []
-        for axis, step in enumerate(port.steps):
-            if step is Step.ZERO:
-                continue
-            at = self.coordinates[axis]
-            if self.tiling.grouped and axis == self.tiling.rank - 1:
-                at = f"({at} * {self.lanes} + lane)"
-            multiple = min(self.lanes, VECTOR // port.dtype.size) if step is Step.ALIGNED else 1
-            terms.append(at if step is Step.ONE else f"{at} * {self.parameter(f'stride{k}_{axis}', 'i64', multiple)}")
-        return " + ".join(terms)
 
     def uniform(self, k: int) -> str:
         dtype = self.ports[k].dtype
@@ -109,42 +30,15 @@ class _Kernel:
         value = self.let(f"tl.broadcast_to({value}, {self.tiling.shape})")
         return value if dtype is MASK else self.ops.widen(value, dtype)
 
-    def evaluate(self, roots: Sequence[Expr], values: Values) -> list[str]:
-        def needs(expr: Expr) -> Sequence[Expr]:
-            """A select's condition comes last. Held across a division, it would be moved out of its register."""
-            return () if expr in values else expr.args[::-1] if expr.op == "select" else evaluated_arguments(expr)
-
-        for expr in topological(roots, needs):
-            if expr not in values:
-                values[expr] = self.ops.operation(expr, [values[arg] for arg in expr.args])
-        return [values[root] for root in roots]
-
     def finish(self, values: Values, write: Callable[[int, str], None], *, vote: bool = True) -> None:
-        """Compute the results and write each. A tile without a rare value takes the usual form, with the same bits."""
-        general, usual, rare = self.program.general, self.program.usual, self.program.rare
-
-        def compute(roots: Sequence[Expr]) -> None:
-            for k, value in enumerate(self.evaluate(roots, dict(values)), start=len(self.tiling.reads)):
+        def take(results: list[str]) -> None:
+            for k, value in enumerate(results, start=len(self.tiling.reads)):
                 write(k, value)
 
-        if not vote or rare is FALSE or length(general) - length([*usual, rare]) < _WORTH_A_VOTE:
-            compute(general)
-            return
-        found = " | ".join(self.in_any_lane(term, values) for term in self.program.rare_conditions)
-        found = self.let(f"({found}).to(tl.int32)")
-        for axis in reversed(range(len(self.tiling.shape) - 1)):
-            found = self.let(f"tl.reduce({found}, {axis}, larger)")
-        with self.body.under(f"if {found} == 0"):
-            compute(usual)
-        with self.body.under("else"):
-            compute(general)
-
-    def in_any_lane(self, condition: Expr, values: Values) -> str:
-        """For a bound, the lanes' maximum takes one instruction an element. A NaN may count, which is harmless."""
-        is_bound = condition.op == "lt" and condition.args[0].op == "const"
-        bound, value = condition.args if is_bound else (ZERO, real(condition))
-        largest = f"tl.reduce({self.evaluate([value], values)[0]}, {len(self.tiling.shape) - 1}, larger)"
-        return self.let(f"~({largest} <= {self.ops.constant(bound.attr, self.tiling.shape[:-1])})")
+        if vote and is_worth_a_vote(self.program, {}):
+            by_vote(self.ops, self.program, values, take)
+        else:
+            take(evaluate(self.ops, self.program.general, dict(values)))
 
 
 class _Map(_Kernel):
@@ -186,7 +80,7 @@ class _Map(_Kernel):
             elif port.flat:
                 addresses[k] = f"p{k} + tile * {self.size} + ({first} + lane)"
             elif port.steps:
-                addresses[k] = f"p{k} + ({self.offset(k)})"
+                addresses[k] = f"p{k} + ({self.offset(k, self.ports[k])})"
         return addresses
 
     def one_tile(self, *, ragged: bool) -> None:
@@ -261,7 +155,7 @@ class _Sum(_Kernel):
             return self.uniform(k)
         kept, reduced = self.moves(k, self.kept), self.moves(k, self.tiling.reduced)
         mask = "inside" if kept and reduced else "is_kept" if kept else "is_reduced"
-        offset = self.let(self.offset(k))
+        offset = self.let(self.offset(k, self.ports[k]))
         if port.dtype is not MASK:
             return self.widened(self.let(f"tl.load(p{k} + {offset}, mask={mask}, other=0)"), port.dtype)
         byte = self.let(f"tl.load(p{k} + ({offset} >> 3), mask={mask}, other=0).to(tl.int32)")
@@ -272,7 +166,7 @@ class _Sum(_Kernel):
             self.body.do(f"sum{k} += tl.where(inside, {value}, {self.ops.constant(0.0)}).to(tl.float64)")
         else:
             value = self.ops.narrow(value, self.program.compute, self.ports[k].dtype)
-            self.body.do(f"tl.store(p{k} + ({self.offset(k)}), {value}, mask=inside)")
+            self.body.do(f"tl.store(p{k} + ({self.offset(k, self.ports[k])}), {value}, mask=inside)")
 
     def total(self, k: int, axes: Sequence[int]) -> None:
         total, address = f"sum{k}", f"p{k}"
@@ -282,7 +176,9 @@ class _Sum(_Kernel):
             address += f" + chunk.to(tl.int64) * {self.parameter(f'row{k}', 'i64')}"
         else:
             total = self.ops.narrow(total, FLOAT64, self.ports[k].dtype)
-        self.body.do(f"tl.store({address} + ({self.offset(k) or 'kept.to(tl.int64)'}), {total}, mask=is_kept)")
+        self.body.do(
+            f"tl.store({address} + ({self.offset(k, self.ports[k]) or 'kept.to(tl.int64)'}), {total}, mask=is_kept)"
+        )
 
 
 def kernel_source(program: Program, tiling: Tiling) -> Source:

@@ -21,7 +21,7 @@ from nonlin._kernels.program import Program
 THREADS = 128  # in a program
 VECTOR = 16  # bytes in the widest access
 
-_NARROW = 2**30  # indices are 32-bit up to this many elements, which leaves room for the last tile's overhang
+NARROW = 2**30  # indices are 32-bit up to this many elements, which leaves room for the last tile's overhang
 _LONG_PROGRAM = 1200  # operations times words a group; beyond it a second part would only slow compilation
 _FEWEST_STEPS = 8  # of a sum's program, so that partial sums are a small part of the traffic
 _PROGRAMS = 8192  # that a large sum aims for: several waves on any GPU, and the same order of additions on all
@@ -63,6 +63,10 @@ class Tiling(NamedTuple):
     reduced: tuple[int, ...] = ()  # the loops that a sum runs over
     partial: bool = False  # sums go to float64 rows, one for each chunk, and not to the results
 
+    @property
+    def wide(self) -> list[int]:
+        return [k for k, port in enumerate(self.reads + self.writes) if port.is_wide]
+
 
 class Geometry(NamedTuple):
     tiling: Tiling
@@ -71,7 +75,7 @@ class Geometry(NamedTuple):
     arguments: dict[str, int]  # by the names of the kernel's parameters
 
 
-def _ceil(a: int, b: int) -> int:
+def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
@@ -80,7 +84,7 @@ def _strides(access: Access) -> list[int]:
     return [stride // (8 if access.summed else access.dtype.size) for stride in access.strides]
 
 
-def _port(access: Access, lanes: int) -> Port:
+def port_of(access: Access, lanes: int) -> Port:
     strides, alignment = _strides(access), min(lanes, VECTOR // access.dtype.size)
     if not any(strides):
         return Port(access.dtype, summed=access.summed)
@@ -89,16 +93,16 @@ def _port(access: Access, lanes: int) -> Port:
     return Port(access.dtype, (*outer, Step(strides[-1]) if strides[-1] in (0, 1) else Step.ANY), summed=access.summed)
 
 
-def _divisor(name: str, size: int) -> dict[str, int]:
+def divisor(name: str, size: int) -> dict[str, int]:
     """n // size is (umulhi(n, magic) + n) >> shift for all n < 2³¹ (Granlund and Montgomery, 1994)."""
     shift = (size - 1).bit_length()
     return {f"size{name}": size, f"magic{name}": 2**32 * (2**shift - size) // size + 1, f"shift{name}": shift}
 
 
-def _arguments(extents: Shape, accesses: Sequence[Access]) -> dict[str, int]:
+def loop_arguments(extents: Shape, accesses: Sequence[Access]) -> dict[str, int]:
     arguments = {f"stride{k}_{axis}": each for k, a in enumerate(accesses) for axis, each in enumerate(_strides(a))}
     for axis, size in enumerate(extents):
-        arguments |= _divisor(str(axis), size)
+        arguments |= divisor(str(axis), size)
     return arguments
 
 
@@ -124,15 +128,15 @@ def tile_map(program: Program, sizes: Shape, reads: Sequence[Access], writes: Se
     def port(access: Access) -> Port:
         if _strides(access) == flat or (elements == 1 and access.dtype is not NUMBER):
             return Port(access.dtype, flat=True)
-        return _port(access, lanes if grouped else 1)
+        return port_of(access, lanes if grouped else 1)
 
     ports = tuple(map(port, reads)), tuple(map(port, writes))
     indexed = any(each.steps for each in ports[0] + ports[1])
     rank, grouped = len(sizes) if indexed else 0, grouped and indexed
-    tiling = Tiling(shape, *ports, rank, grouped, indexed and elements > _NARROW, parts, elements % lanes > 0)
+    tiling = Tiling(shape, *ports, rank, grouped, indexed and elements > NARROW, parts, elements % lanes > 0)
     extents = (*sizes[:-1], sizes[-1] // lanes) if grouped else sizes
-    arguments = {"elements": elements, **_arguments(extents, [*reads, *writes])}
-    return Geometry(tiling, _ceil(elements, parts * prod(shape)), 1, arguments)
+    arguments = {"elements": elements, **loop_arguments(extents, [*reads, *writes])}
+    return Geometry(tiling, ceil_div(elements, parts * prod(shape)), 1, arguments)
 
 
 def tile_sum(
@@ -151,15 +155,15 @@ def tile_sum(
 
     extents = (*sizes[:-1], sizes[-1] // lanes)
     kept_count, reduced_count = (prod(extents[axis] for axis in space) for space in (kept, reduced))
-    kept_tiles = _ceil(kept_count, shape[0] if along_rows else shape[1])
-    reduced_tiles = _ceil(reduced_count, shape[1] if along_rows else shape[0])
-    chunks = _ceil(reduced_tiles, max(_ceil(kept_tiles * reduced_tiles, _PROGRAMS), _FEWEST_STEPS))
+    kept_tiles = ceil_div(kept_count, shape[0] if along_rows else shape[1])
+    reduced_tiles = ceil_div(reduced_count, shape[1] if along_rows else shape[0])
+    chunks = ceil_div(reduced_tiles, max(ceil_div(kept_tiles * reduced_tiles, _PROGRAMS), _FEWEST_STEPS))
 
-    ports = tuple(_port(access, lanes) for access in reads), tuple(_port(access, lanes) for access in writes)
+    ports = tuple(port_of(access, lanes) for access in reads), tuple(port_of(access, lanes) for access in writes)
     partial = chunks > 1 or not direct
     tiling = Tiling(
-        shape, *ports, len(sizes), grouped=True, huge=prod(sizes) > _NARROW, reduced=reduced, partial=partial
+        shape, *ports, len(sizes), grouped=True, huge=prod(sizes) > NARROW, reduced=reduced, partial=partial
     )
     counts = {"kept_count": kept_count, "reduced_count": reduced_count, "kept_tiles": kept_tiles}
-    arguments = {**counts, "steps": _ceil(reduced_tiles, chunks), **_arguments(extents, [*reads, *writes])}
+    arguments = {**counts, "steps": ceil_div(reduced_tiles, chunks), **loop_arguments(extents, [*reads, *writes])}
     return Geometry(tiling, kept_tiles * chunks, chunks, arguments)

@@ -59,7 +59,7 @@ class Gpu:
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._index = device, device.index if device.type == "cuda" else None
-        self.plan = _backend("plan").Plan
+        self.plan = _backend("plan").plan_for
         self._stream = None if self._index is None else partial(private.current_stream(self._index), self._index)
 
     def allocator(self, result: Operand) -> Callable[[], Tensor]:
