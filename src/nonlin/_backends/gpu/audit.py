@@ -3,6 +3,7 @@
 import re
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from functools import lru_cache
 from graphlib import TopologicalSorter
 from math import prod
@@ -21,6 +22,7 @@ _INEXACT = {
 }
 _WIDE = {"ptx": r"\b{}\.global\S*\.(v4\.b32|v2\.b64)", "amdgcn": r"\b(global|buffer)_{}_dwordx4"}
 _ACCESSES = {"ptx": ("ld", "st"), "amdgcn": ("load", "store")}
+_LAYOUT = r"sizePerThread = \[(.*?)\], threadsPerWarp = \[(.*?)\],.*?order = \[(.*?)\]"
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@\S+ )?(\S+)([^;]*);")
 
 
@@ -60,11 +62,24 @@ def _contractions(kernel: CompiledKernel) -> int:
     return max(_fused(kernel.asm["cubin"]) - _fused(backend.make_cubin(without_products, {}, options, target.arch)), 0)
 
 
-def faults(kernel: CompiledKernel) -> list[str]:
-    """What is wrong with a kernel for aligned operands."""
+def _is_scattered(kernel: CompiledKernel) -> bool:
+    """Whether the threads that hold lanes are spread along any other axis before the one that is next to the lanes."""
+    for *held, order in re.findall(_LAYOUT, kernel.asm["ttgir"]):
+        lanes, threads, (first, *others) = ([*map(int, each.split(","))] for each in (*held, order))
+        distances = [abs(axis - first) for axis in others if threads[axis] > 1]
+        if lanes[first] > 1 and distances != sorted(distances):
+            return True
+    return False
+
+
+def faults(kernel: CompiledKernel, wide: Sequence[str] = ("load", "store")) -> list[str]:
+    """What is wrong with a kernel for aligned operands. `wide` are the accesses of which some must have 16 bytes."""
     language = "ptx" if "ptx" in kernel.asm else "amdgcn"
     code = kernel.asm[language]
-    found = [f"no 16-byte {each}" for each in _ACCESSES[language] if not re.search(_WIDE[language].format(each), code)]
+    accesses = [_ACCESSES[language][each == "store"] for each in wide]
+    found = [f"no 16-byte {each}" for each in accesses if not re.search(_WIDE[language].format(each), code)]
+    if _is_scattered(kernel):
+        found.append("scattered warps")
     found += sorted({f"inexact: {match[0]}" for match in re.finditer(_INEXACT[language], code)})
     if re.search(r"\batomicrmw\b|\b(atom|red)\.", kernel.asm["llir"]):
         found.append("atomics")

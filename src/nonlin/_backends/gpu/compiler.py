@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from triton.compiler import ASTSource
 
-from nonlin._backends.gpu import exact
+from nonlin._backends.gpu import exact, mirror
 from nonlin._backends.gpu.text import Source
 from nonlin._backends.gpu.tiling import VECTOR
 from nonlin._locks import ForkSafeLock
@@ -48,6 +48,10 @@ def define_each(forms: Mapping[str, tuple[str, str]]) -> dict[str, Any]:
     return {name: define(name, f"def {name}({given}):\n    return {value}\n") for name, (given, value) in forms.items()}
 
 
+def text_of(source: Source) -> str:
+    return mirror.for_version(source.text, source.rank, VERSION)
+
+
 def multiples(source: Source, aligned: Aligned) -> dict[int, int]:
     """What the kernel is promised: these arguments are multiples of these numbers."""
     found = {k: each.multiple_of for k, each in enumerate(source.parameters) if each.multiple_of > 1}
@@ -59,7 +63,7 @@ def build(source: Source, aligned: Aligned, target: Any) -> Any:
     with LOCK:
         forms = _COMBINERS | exact.forms(target.backend, target.arch, VERSION)
         called = {name: triton.JITFunction(each) for name, each in define_each(forms).items()}
-        function = triton.JITFunction(define(source.name, source.text, **called))
+        function = triton.JITFunction(define(source.name, text_of(source), **called))
         signature = {each.name: each.type for each in source.parameters}
         attributes = {(k,): [["tt.divisibility", multiple]] for k, multiple in multiples(source, aligned).items()}
         options = _OPTIONS | {"num_warps": max(source.threads // target.warp_size, 1)}

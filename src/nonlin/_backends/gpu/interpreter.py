@@ -15,7 +15,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from nonlin._backends.gpu import exact
-from nonlin._backends.gpu.compiler import LOCK, Aligned, define, define_each, multiples
+from nonlin._backends.gpu.compiler import LOCK, Aligned, define, define_each, multiples, text_of
 from nonlin._backends.gpu.text import Source
 
 _SCALARS = {"fp64": np.float64, "i32": np.int32, "u32": np.uint32, "i64": np.int64}
@@ -34,7 +34,7 @@ def _function(source: Source) -> Any:
     # The interpreter reduces with NumPy only when it is given Triton's own combiners.
     combiners = {"add": tl.standard._sum_combine, "larger": tl.standard._elementwise_max}
     names = combiners | define_each(exact.PLAIN) | {"range": _range}
-    function = interpreter.InterpretedFunction(define(source.name, source.text, **names))
+    function = interpreter.InterpretedFunction(define(source.name, text_of(source), **names))
     function.rewrite()
     return function
 

@@ -25,6 +25,7 @@ class Source(NamedTuple):
     text: str
     parameters: tuple[Parameter, ...]
     threads: int = THREADS
+    rank: int = 0  # of its tiles
 
 
 def _signature_type(dtype: DType) -> str:
@@ -52,7 +53,7 @@ class Text:
 
     def source(self, threads: int = THREADS) -> Source:
         text = "\n".join([f"def {self.name}({', '.join(self.parameters)}):", *self.body.lines, ""])
-        return Source(self.name, text, tuple(self.parameters.values()), threads)
+        return Source(self.name, text, tuple(self.parameters.values()), threads, len(self.shape))
 
     def parameter(self, name: str, type_: str | None = None, multiple_of: int = 1) -> str:
         """By default it has the type of an index."""
