@@ -16,7 +16,7 @@ from pathlib import Path
 
 import nonlin
 from nonlin._backends.gpu import audit, listing
-from nonlin._backends.gpu.plan import Launch
+from nonlin._backends.gpu.launch import Launch
 from nonlin._kernels import dtypes
 from nonlin._kernels.op import Op, vjp
 

@@ -13,7 +13,8 @@ from support import optional
 from support.ulp import same_bits
 
 import nonlin
-from nonlin._backends.gpu.plan import Launch, Plan
+from nonlin._backends.gpu.launch import Launch
+from nonlin._backends.gpu.plan import Plan
 from nonlin._frontends.base import Site
 from nonlin._frontends.shortcuts import Lines
 from nonlin._frontends.torch import devices, private

@@ -123,7 +123,7 @@ def test_autograd_differentiates_a_backward_pass(gpu):
 def test_under_torch_compile(gpu, monkeypatch):
     import torch
 
-    from nonlin._backends.gpu.plan import Launch
+    from nonlin._backends.gpu.launch import Launch
 
     launched, run = [], Launch.run
     monkeypatch.setattr(Launch, "run", lambda self, *rest: launched.append(self) or run(self, *rest))

@@ -12,7 +12,7 @@ import torch
 
 import nonlin
 from gpu_reporting import Figures, Item, Settings
-from nonlin._backends.gpu.plan import Launch
+from nonlin._backends.gpu.launch import Launch
 from nonlin._cli.bench import contenders, session, timing
 from nonlin._cli.bench.contenders import Problem
 from nonlin._cli.bench.workloads import workloads

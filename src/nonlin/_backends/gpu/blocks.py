@@ -27,13 +27,13 @@ class Axis(NamedTuple):
     is_open: bool
 
     @property
-    def count(self) -> int:
+    def length(self) -> int:
         return prod(self.sizes)
 
     @property
     def reach(self) -> int:
         """The extent that covers it."""
-        return 1 << max(self.count - 1, 0).bit_length()
+        return 1 << max(self.length - 1, 0).bit_length()
 
 
 class Block(NamedTuple):
@@ -80,7 +80,7 @@ class _Extents:
         """Until the block has this many groups. It does not overhang an axis by much, if a smaller extent will do."""
         axis, own = self.axes[k], self.extents[k]
         extent = min(groups // (self.groups // own), limit, _OPEN if axis.is_open else axis.reach)
-        if not axis.is_open and extent > 4 and ceil_div(axis.count, extent) * extent > 1.25 * axis.count:
+        if not axis.is_open and extent > 4 and ceil_div(axis.length, extent) * extent > 1.25 * axis.length:
             extent //= 4
         self.extents[k] = max(own, extent)
 
@@ -92,8 +92,8 @@ class _Extents:
 
 
 def _usual_groups(needs: Needs) -> int:
-    """Of a thread: enough to keep loads in flight."""
-    return max(min(max(2 * needs.lanes, 8), needs.most) // needs.lanes, 1)
+    """Of a thread: enough to keep loads in flight, with registers left for many other threads."""
+    return max(min(max(2 * needs.lanes, 8), needs.most // 2) // needs.lanes, 1)
 
 
 def holding(axes: Sequence[Axis], needs: Needs, whole: Sequence[int], stepped: int | None) -> Block | None:
@@ -110,7 +110,7 @@ def holding(axes: Sequence[Axis], needs: Needs, whole: Sequence[int], stepped: i
 
 def stepping(axes: Sequence[Axis], needs: Needs, bound: Sequence[int], threads: int) -> Block | None:
     """A block with which one program covers these axes, if it can hold all but one."""
-    stepped = max(bound, key=lambda k: (axes[k].is_open, axes[k].count))
+    stepped = max(bound, key=lambda k: (axes[k].is_open, axes[k].length))
     whole = [k for k in bound if k != stepped]
     extents, groups = _Extents(axes, needs, whole), threads * _usual_groups(needs)
     if extents.groups > groups or any(axes[k].is_open for k in whole):

@@ -16,7 +16,7 @@ from nonlin._backends.gpu.text import Source, Text
 from nonlin._backends.gpu.tiling import Port, Step
 from nonlin._ir.expr import Expr, node, variable
 from nonlin._ir.walk import topological, transform
-from nonlin._kernels.dtypes import BY_NAME, FLOAT32, FLOAT64, NUMBER, DType
+from nonlin._kernels.dtypes import BY_NAME, FLOAT64, NUMBER, DType
 from nonlin._kernels.frames import Span
 from nonlin._kernels.layout import Shape
 from nonlin._kernels.philox import STREAM
@@ -28,7 +28,7 @@ class Fold(NamedTuple):
     array: Array
     partial: Array | None  # where each program leaves its part, unless it finishes the fold
     accumulator: DType  # over the steps
-    term_type: DType | None  # as in `Schedule`
+    is_exact: bool  # as in `Schedule`
 
 
 class Kernel(NamedTuple):
@@ -144,7 +144,7 @@ class _Fused(Text):
         for array, (stage, fold) in sums.items():
             shape = self.block.shape_of(self.block.axes(stage.span))
             shape = shape if self.block.has_lanes(array.span) else (*shape[:-1], 1)
-            self.accumulators[array] = self.let(self.identity(fold, self.accumulator(stage, fold), shape))
+            self.accumulators[array] = self.let(self.identity(fold, fold.accumulator, shape))
         outside, self.scope = self.scope, self.scope.copy()
         first = (
             f"block{axis} * {steps}.to({self.index_type})"
@@ -158,10 +158,7 @@ class _Fused(Text):
             self.body.do(f"{number} += 1")
         self.scope = outside
         for array, (stage, fold) in sums.items():
-            self.finish(stage, fold, self.accumulators[array], self.accumulator(stage, fold), store=True)
-
-    def accumulator(self, stage: Stage, fold: Fold) -> DType:
-        return self.programs[stage].compute if fold.array.fold == "loop_max" else fold.accumulator
+            self.finish(stage, fold, self.accumulators[array], fold.accumulator, store=True)
 
     def reads_of(self, stages: Sequence[Stage]) -> list[Array]:
         """All that these stages read and that is not at hand, and all that is needed for that."""
@@ -269,7 +266,7 @@ class _Fused(Text):
         is_sum, is_accumulated = fold.array.fold == "loop_sum", self.block.stepped in axes
         if is_accumulated and not store:
             return
-        if is_sum and fold.term_type is FLOAT32:
+        if fold.is_exact:
             value, dtype = self.converted(value, dtype, FLOAT64), FLOAT64
         if len(self.ranks) - 1 in axes:
             value = self.reduced(fold, value, [len(self.ranks)])
@@ -278,7 +275,7 @@ class _Fused(Text):
         if not is_accumulated:
             self.finish(stage, fold, value, dtype, store=store)
             return
-        total, value = self.accumulators[fold.array], self.converted(value, dtype, self.accumulator(stage, fold))
+        total, value = self.accumulators[fold.array], self.converted(value, dtype, fold.accumulator)
         self.let(
             f"{total} + {value}" if is_sum else f"tl.maximum({total}, {value}, propagate_nan=tl.PropagateNan.ALL)",
             total,
@@ -286,7 +283,7 @@ class _Fused(Text):
 
     def finish(self, stage: Stage, fold: Fold, value: str, dtype: DType, *, store: bool) -> None:
         """Across the threads. For 16-bit results a tree of float32 sums has bits to spare."""
-        if fold.array.fold == "loop_sum" and (fold.term_type or self.programs[stage].result.size > 2):
+        if fold.array.fold == "loop_sum" and self.programs[stage].result.size > 2:
             value, dtype = self.converted(value, dtype, FLOAT64), FLOAT64
         value = self.reduced(fold, value, self.block.axes(stage.span - fold.array.span))
         target = fold.partial or fold.array
@@ -296,16 +293,15 @@ class _Fused(Text):
             self.store(stage, target, self.scope.arrays[target][0])
 
     def store(self, stage: Stage, array: Array, value: str) -> None:
-        """If anything outside the kernel wants it. Of the programs that all have the same value, the first writes it."""
+        """If it is wanted outside the kernel. Of the programs that all have the same value, the first writes it."""
         if array not in self.operands:
             return
         (k, port), own, varied = self.operands[array], self.block.axes(array.span), self.block.axes(stage.span)
         terms = [self.offset(k, port) or f"tl.full({self.ones}, 0, tl.int64)"]
         for axis in (axis for axis in self.block.cut if axis in varied and axis not in own):
             name = f"chunk{k}_{axis}"
-            terms.append(
-                f"block{axis}.to(tl.int64) * {self.aligned_stride(name, port) if port.is_wide else self.parameter(name, 'i64')}"
-            )
+            stride = self.aligned_stride(name, port) if port.is_wide else self.parameter(name, "i64")
+            terms.append(f"block{axis}.to(tl.int64) * {stride}")
         mask = self.mask(own, [f"is_first{axis}" for axis in self.block.cut if axis not in varied])
         self.body.do(f"tl.store(p{k} + ({' + '.join(terms)}), {value}, mask={mask or None})")
 

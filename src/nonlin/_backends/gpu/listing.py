@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from nonlin._backends.gpu.plan import Launch, Plan
+from nonlin._backends.gpu.launch import Launch
+from nonlin._backends.gpu.plan import Plan
 from nonlin._extras import optional
 from nonlin._kernels.dtypes import BOOL, MASK, DType
 from nonlin._kernels.layout import NUMBER, Operand, dense

@@ -16,7 +16,7 @@ from nonlin._backends.gpu.blocks import ENOUGH_PROGRAMS, MOST_THREADS, Axis, Blo
 from nonlin._backends.gpu.tiling import THREADS, VECTOR, ceil_div
 from nonlin._ir.expr import variable
 from nonlin._ir.walk import length
-from nonlin._kernels.dtypes import FLOAT32, FLOAT64, DType
+from nonlin._kernels.dtypes import FLOAT64, DType
 from nonlin._kernels.frames import Span
 from nonlin._kernels.layout import Access, Loops, dense, nest
 from nonlin._kernels.op import Op
@@ -28,7 +28,7 @@ _TERM = variable("term")
 _SAME = Op("sum", (_TERM,), (_TERM,), like=(None,), axes=(None,), high=True)
 
 _MOST_AXES = 4  # unless the stages need more
-_REGISTERS, _OPERATIONS, _ELEMENTS = 96, 4096, 32  # the most of a thread's block
+_REGISTERS, _OPERATIONS, _ELEMENTS = 96, 2048, 32  # the most of a thread's block
 _SHORT, _SHORT_STATISTICS = 1 << 14, 1 << 17  # elements that one program steps through in the time of another launch
 _MOST_STEPS = 32  # of a program that leaves partial sums: float32 accumulators then stay within about an ULP
 _RESIDENT, _WAVES = 1 << 16, 16  # threads that a large GPU runs at once, and the multiple that a kernel aims for
@@ -93,18 +93,14 @@ class Schedule:
         order = [loop for loop in self.order if loop in loops]
         return nest(tuple(self.sizes), order, [*map(self.access, arrays)], (), ())
 
-    def term_type(self, stage: Stage, fold: Array) -> DType | None:
-        """The dtype of the array whose very elements are summed, for a statistic. Such a mean may be far larger than the
-        deviations from it. Any other term was rounded, so a few more roundings do no harm."""
-        value = stage.op.outputs[stage.writes.index(fold)]
-        array = dict(zip(stage.op.inputs, stage.reads, strict=True)).get(value)
-        return self.access(array).dtype if array and fold in self._awaited else None
+    def is_exact(self, fold: Array) -> bool:
+        """Whether each term is added in float64, as for a mean, which may be far larger than the deviations from it."""
+        return fold.fold == "loop_sum" and not fold.rough and fold in self._awaited
 
     def accumulator(self, stage: Stage, fold: Array, block: Block) -> DType:
         """Of a partial sum. One for each lane is float32 where that will do, since float64 is slow on most GPUs."""
-        compute = self.program(stage).compute
-        is_narrow = block.has_lanes(fold.span) and self.term_type(stage, fold) is not FLOAT32
-        return compute if is_narrow or fold.fold == "loop_max" else FLOAT64
+        is_narrow = fold.fold == "loop_max" or (block.has_lanes(fold.span) and not self.is_exact(fold))
+        return self.program(stage).compute if is_narrow else FLOAT64
 
     def _reduced(self, folds: Sequence[tuple[Stage, Array]]) -> Span:
         return frozenset(loop for stage, fold in folds for loop in stage.span - fold.span if loop in self.order)
@@ -120,7 +116,7 @@ class Schedule:
             waiting = [*totals, *(stage for stage in waiting if stage not in run.stages)]
 
     def _members(self, lead: Stage, waiting: Sequence[Stage], bound: Span, *, alone: bool = False) -> list[Stage]:
-        """The stages that can run with `lead`. The large ones keep their order, since a result may overwrite an input."""
+        """The stages that can run with `lead`. Large ones keep their order, since a result may overwrite an input."""
         together = frozenset() if lead.is_small or bound & self.placement.together else self.placement.together
         members, unfinished, in_order = list[Stage](), set[Array](), True
         for stage in waiting:
@@ -138,7 +134,7 @@ class Schedule:
         return members
 
     def _run(self, lead: Stage, waiting: Sequence[Stage]) -> Run | None:
-        """With as many sums finished as a program can. None if a stage that cannot run with `lead` has to come first."""
+        """With as many sums finished as a program can. None if another kernel has to come first."""
         own = sorted(_folds([lead]), key=lambda each: self.elements(each[1].span))
         reachable = _folds(self._members(lead, waiting, lead.span))
         wishes = [[each for each in folds if each[1] in self._awaited] for folds in (reachable, own)]
@@ -178,7 +174,7 @@ class Schedule:
     @staticmethod
     def _tiles(axes: Sequence[Axis], block: Block) -> list[int]:
         """An empty axis has one, whose program writes the sums of nothing."""
-        return [max(ceil_div(axis.count, extent), 1) for axis, extent in zip(axes, block.shape, strict=False)]
+        return [max(ceil_div(axis.length, extent), 1) for axis, extent in zip(axes, block.shape, strict=False)]
 
     def _covered(self, axes: Sequence[Axis], block: Block) -> int:
         return prod(block.shape) * self._tiles(axes, block)[block.stepped or 0]
@@ -226,7 +222,7 @@ class Schedule:
             lesser = [each.span for each in _arrays(members) if each.span < lead.span]
             loops = lead.span.difference(bound, *lesser) if any(lesser) else frozenset()
         found = [k for k, axis in enumerate(axes) if axis.loops & loops]
-        return max(found, key=lambda k: (axes[k].is_open and k > 0, axes[k].count), default=None)
+        return max(found, key=lambda k: (axes[k].is_open and k > 0, axes[k].length), default=None)
 
     def _unfinished(self, members: Sequence[Stage], block: Block) -> list[tuple[Stage, Array]]:
         return [each for each in _folds(members) if set(block.cut).intersection(block.axes(self._reduced([each])))]
@@ -249,9 +245,11 @@ class Schedule:
         if (k := block.stepped) is not None:
             most = tiles[k]
             if k in block.cut:
-                # Partial sums are at most half of the data, and a sixteenth unless multiprocessors would be idle.
+                # Partial sums are at most half of the data. Unless that leaves multiprocessors idle they are a
+                # sixteenth, and a few steps share the cost of a program's start and end.
                 waves, share = prod(tiles) * block.threads / _RESIDENT, self._shares(members, block)[0]
-                most = min(int(max(waves / _WAVES, min(16 * share, waves), 2 * share, 1)), _MOST_STEPS)
+                wanted = max(waves / _WAVES, min(16 * share, waves), min(8, waves / 2), 2 * share, 1)
+                most = min(int(wanted), _MOST_STEPS)
             chunks = ceil_div(tiles[k], most)
             tiles[k], steps = chunks, ceil_div(tiles[k], chunks)
         partials, loops = dict[Array, Array](), dict[int, int]()

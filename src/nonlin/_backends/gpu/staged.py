@@ -62,20 +62,20 @@ class Staged:
         sizes = [max(size, 1) for axis in run.axes for size in axis.sizes]
         arguments = loop_arguments(tuple(sizes), accesses) | {"steps": run.steps}
         for k, axis in enumerate(run.axes):
-            arguments |= {f"count{k}": axis.count, **divisor(f"_programs{k}", run.programs[k])}
+            arguments |= {f"count{k}": axis.length, **divisor(f"_programs{k}", run.programs[k])}
         for k, array in enumerate(arrays):
             access = plan.access(array)
             arguments |= {f"chunk{k}_{a}": access.strides[loop] // access.dtype.size for a, loop in run.chunks.items()}
 
         def fold(stage: Stage, array: Array) -> Fold:
-            is_partial = array in run.partials
-            accumulator = plan.accumulator(stage, array, block) if is_partial else FLOAT64
-            return Fold(array, run.partials.get(array), accumulator, plan.term_type(stage, array))
+            is_long = array.fold == "loop_sum" and array not in run.partials
+            accumulator = FLOAT64 if is_long else plan.accumulator(stage, array, block)
+            return Fold(array, run.partials.get(array), accumulator, plan.is_exact(array))
 
         kernel = Kernel(
             block,
             tuple(len(axis.sizes) for axis in run.axes),
-            any(axis.count > tiling.NARROW for axis in run.axes),
+            any(axis.length > tiling.NARROW for axis in run.axes),
             tuple((stage, plan.program(stage)) for stage in run.stages),
             tuple(fold(stage, each) for stage in run.stages for each in stage.writes if each.fold),
             tuple(zip(arrays, (port_of(each, block.shape[-1]) for each in accesses), strict=True)),

@@ -1,4 +1,4 @@
-"""A kernel's text and its parameters. It holds generated names only: nothing that a formula's author wrote reaches it."""
+"""A kernel's text and parameters. It holds generated names only: nothing that a formula's author wrote reaches it."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
