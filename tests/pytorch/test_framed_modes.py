@@ -196,6 +196,13 @@ def test_dropout_in_place(part):
     assert torch.equal(torch.autograd.grad(h.sum(), x)[0], h) and set(view.unique().tolist()) == {0, 2}
 
 
+def test_a_formula_that_updates_statistics_overwrites_a_view():
+    block = nonlin.activation(lambda x, u, v, inplace=False: nonlin.batch_norm(x, u, v, training=True))
+    x, ours, theirs = inputs()[0], *torch.ones(2, 2, 6, dtype=torch.float64)
+    found = value_and_gradients(lambda x: block(x.clone()[1:], *ours, inplace=True), x)
+    assert_close((found, ours), (value_and_gradients(lambda x: F.batch_norm(x[1:], *theirs, training=True), x), theirs))
+
+
 def test_a_jagged_tensor_is_reduced_along_its_regular_axes():
     def through(f):
         def run(x, p):
@@ -209,9 +216,9 @@ def test_a_jagged_tensor_is_reduced_along_its_regular_axes():
         assert_close(value_and_gradients(through(f), *inputs(7)), value_and_gradients(f, *inputs(7)))
     y, slope, _ = value_and_gradients(through(lambda x, p: nonlin.dropout(x * p)), *inputs(7))
     assert torch.equal(y == 0, slope == 0) and 0 < (y == 0).sum() < y.numel()
-    for dim in (0, 1):
+    for f, option in ((nonlin.softmax, 0), (nonlin.softmax, 1), (nonlin.group_norm, 2)):
         with pytest.raises(ValueError, match="ragged axis"):
-            through(lambda x, dim: nonlin.softmax(x, dim))(inputs(7)[0], dim)
+            through(f)(inputs(7)[0], option)
     with pytest.raises(TypeError, match="jagged"):
         nonlin.softmax(torch.nested.nested_tensor([torch.ones(2, 3), torch.ones(1, 3)]))
 

@@ -108,7 +108,7 @@ def test_running_statistics_are_updated_for_each_sample_or_refused():
     for f, (mean, variance) in ((nonlin.batch_norm, ours), (F.batch_norm, theirs)):
         func.vmap(f)(x, mean, variance, training=True)
     assert_close(ours, theirs)
-    shared = torch.ones(2, 6, dtype=torch.float64)
+    own, shared = torch.ones(3, 6, dtype=torch.float64), torch.ones(6, dtype=torch.float64)
     with pytest.raises(RuntimeError, match="vmap"):
-        func.vmap(lambda x: nonlin.batch_norm(x, *shared, training=True))(x)
-    assert (shared == 1).all()
+        func.vmap(lambda x, mean: nonlin.batch_norm(x, mean, shared, training=True))(x, own)
+    assert (own == 1).all() and (shared == 1).all()

@@ -72,8 +72,8 @@ class Effects(NamedTuple):
             results = frontend.apply(op, args, [*out, *(frontend.before_update(given[k], "") for k, _ in updates)])
         else:
             results = frontend.activate(op, args, save, inplace)
-        for (position, _), value in zip(updates, results[count:], strict=True):
-            frontend.update(given[position], value)
+        if updates:
+            frontend.update_all([given[position] for position, _ in updates], results[count:])
         return results[:count]
 
     def _draws(self, args: Sequence[Any]) -> list[Any]:

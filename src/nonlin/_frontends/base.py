@@ -163,6 +163,11 @@ class Frontend(ABC):
         """Unseen by autodiff."""
         array[...] = value
 
+    def update_all(self, arrays: Sequence[Any], values: Sequence[Any]) -> None:
+        """Or none, if one is refused."""
+        for array, value in zip(arrays, values, strict=True):
+            self.update(array, value)
+
     def is_one(self, size: Any) -> bool:
         return bool(size == 1)
 

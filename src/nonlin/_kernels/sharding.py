@@ -25,8 +25,10 @@ def _crossing(op: Op, loop: int) -> dict[Expr, bool]:
             continue
         elif expr.op in ("add", "sub", "neg", "loop_sum", "join", *ANNOTATIONS):
             found[expr] = adds_up(*args)
-        elif expr.op in _PRODUCTS or expr.op == "div":
-            found[expr] = len(crossing) == 1 and adds_up(*crossing) and (expr.op != "div" or args[0] in found)
+        elif expr.op in (*_PRODUCTS, "fma", "times_plus", "div"):
+            factors = [arg for arg in args[:2] if arg in found]
+            is_linear = len(factors) == 1 and (expr.op != "div" or args[0] in found)
+            found[expr] = is_linear and adds_up(*factors, *args[2:])
         elif expr.op == "select":
             found[expr] = adds_up(*args[1:]) and (args[0] not in found or _clears_a_product(expr))
         else:

@@ -65,7 +65,7 @@ def _check(prepared: Prepared, values: Sequence[Any]) -> Any:
             if site.is_activation:
                 return FRONTEND.answer(site, values, FRONTEND.activate(op, args, site.save, bool(site.out)))
             return FRONTEND.answer(site, values, FRONTEND.apply(op, args, site.targets(values), anchors))
-    if not is_ordinary:
+    if not is_ordinary or (site.is_activation and site.out and len(op.outputs) > 1 and needing_grad(values)):
         return _unusual(site, values)
     if site.is_activation and site.out and needing_grad(values) and _shares_with_x(site, values):
         return prepared.call(*_apart_from_x(site, values))
@@ -146,7 +146,8 @@ def _unusual(site: Site, values: Sequence[Any]) -> Any:
         return _transformed(site, values, args, out)
     if site.is_activation and out and needing_grad(values):
         values = _apart_from_x(site, values)
-        if not is_plain(out[0]):  # a compiler or a subclass has to see the write
+        # A compiler or a subclass has to see the write, and a Function that writes into a view has no other output.
+        if not is_plain(out[0]) or len(site.op.outputs) > 1:
             checks.writable(site.op, out)
             checks.is_rebasable_view(site.op, out[0])
             results = FRONTEND.activate(site.op, spared(FRONTEND.arguments(site, values), out), site.save)
@@ -215,12 +216,7 @@ class TorchFrontend(Frontend):
             raise type(error)(f"{label} must be a list of numbers with a regular shape: {error}") from None
 
     def shape(self, array: Any) -> tuple[int, ...]:
-        try:
-            return shape_of(array)
-        except RuntimeError:
-            if not array.is_nested:
-                raise
-        raise TypeError("nonlin: this function needs a shape, which a nested tensor has only with layout=torch.jagged")
+        return nested.known_shape(array) if isinstance(array, Tensor) and array.is_nested else shape_of(array)
 
     def prepare(self, site: Site) -> Function:
         return _route(site.op, site)
@@ -266,8 +262,12 @@ class TorchFrontend(Frontend):
         checks.updatable(array, label)
         return array.clone()
 
-    def update(self, array: Any, value: Any) -> None:
-        array.copy_(value.detach())
+    def update_all(self, arrays: Sequence[Any], values: Sequence[Any]) -> None:
+        if private.is_transforming():  # which may refuse any of the writes, so each is first made with the old values
+            for array, value in zip(arrays, values, strict=True):
+                array.copy_(torch.where(torch.zeros_like(value, dtype=torch.bool), value.detach(), array))
+        for array, value in zip(arrays, values, strict=True):
+            array.copy_(value.detach())
 
     def uniform(self, op: Op, x: Any, low: Any, high: Any) -> Any:
         element_type(op, 0, x.dtype)

@@ -13,6 +13,18 @@ from nonlin._kernels.sharding import is_independent
 Tensor = torch.Tensor
 
 
+def known_shape(x: Tensor) -> tuple[Any, ...]:
+    """With None for the ragged size."""
+    if x.layout is not torch.jagged:
+        raise TypeError("nonlin: this function needs a shape, which a nested tensor has only with layout=torch.jagged")
+    ragged = _ragged_axis(x)
+    return tuple(None if axis == ragged else size for axis, size in enumerate(x.shape))
+
+
+def _ragged_axis(x: Tensor) -> int:
+    return next(axis for axis, size in enumerate(x.shape) if axis and not isinstance(size, int))
+
+
 def _check_frame(op: Op, frame: Frame, nested: Sequence[bool], ragged: int) -> None:
     leading = frame.inputs[0][: ragged + 1]
     loops = span_of((leading[0], leading[-1]))
@@ -31,7 +43,7 @@ def mapped(op: Op, args: Sequence[Any], run: Callable[[Sequence[Any]], Sequence[
     if not nested[0] or any(axis is not None and axis >= 0 for axis in op.axes):
         raise TypeError(f"{op.name}: with nested tensors, {op.names[0]} must be one, and dim must count from the end")
     if x.layout is torch.jagged:
-        ragged = next(axis for axis, size in enumerate(x.shape) if axis and not isinstance(size, int))
+        ragged = _ragged_axis(x)
         regular = x.ndim - 1 - ragged
         for name, arg, is_nested, axis in zip(op.names, args, nested, op.axes, strict=True):
             fits = arg.shape[: ragged + 1] == x.shape[: ragged + 1] if is_nested else getattr(arg, "ndim", 0) <= regular
