@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from nonlin._backends.cpu.kernel import Port
+from nonlin._backends.cpu.ports import Port
 from nonlin._checking.shapes import Shaped
 from nonlin._ir.expr import Expr, node, variable
 from nonlin._ir.reductions import loop_count, loop_random

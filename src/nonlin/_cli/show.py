@@ -45,7 +45,7 @@ def _kernel(program: Any, reads: Sequence[Any], writes: Sequence[Any], stage: st
 
 def _for_cpu(op: Op, dtype: DType, numbers: Sequence[int], stage: str, name: str | None) -> str:
     """The kernel for contiguous arrays, with Python numbers at the positions `numbers`."""
-    from nonlin._backends.cpu.kernel import Port
+    from nonlin._backends.cpu.ports import Port
     from nonlin._cli._stages import result_names
     from nonlin._kernels.program import program_for
 

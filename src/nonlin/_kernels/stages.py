@@ -27,7 +27,7 @@ _CHEAP = frozenset({
     "const", "truth", "add", "sub", "mul", "fma", "neg", "abs", "select", "times", "times_plus", "floor", "round",
     "wide", "stored", "lt", "le", "eq", "ne", "and", "or", "not", "signbit", *INPUTS,
 })  # fmt: skip
-_EXACT = INPUTS | {"const", "select", "add", "sub", "neg", "stored"}  # terms of what may be a mean far from 0
+_EXACT = INPUTS | {"const", "select", "add", "sub", "neg", "stored"}  # terms that no product has rounded
 
 
 class Array(NamedTuple):
@@ -105,6 +105,8 @@ class _Stager:
         outputs = [(index, half, y) for index, each in enumerate(op.outputs) for half, y in enumerate(parts(each))]
         roots = _with_nested_sums(values_only([y for *_, y in outputs]), options.together)
         self.classify(roots, {op.inputs[position] for position in wide_inputs})
+        awaited = topological(expr for expr in topological(roots) if not self.is_small(expr))
+        self.of_gradients = set(topological(roots)).difference(awaited) if None not in op.like else set[Expr]()
         for (index, half, _), root in zip(outputs, roots, strict=True):
             span = span_of(self.frame.outputs[index])
             self.waiting.append((root, span, Array("result", (index, half), span)))
@@ -161,11 +163,17 @@ class _Stager:
         self.arrays[leaf := variable(f"array[{len(self.arrays)}]")] = array
         return leaf
 
-    def temporary(self, value: Expr, loops: Span, span: Span, dtype: DType, fold: str | None = None) -> Expr:
-        terms = topological([value], lambda expr: expr.args[1:] if expr.op == "select" else ())
-        rough = fold == "loop_sum" and (self.result.size == 2 or any(each.op not in _EXACT for each in terms))
+    def temporary(
+        self, value: Expr, loops: Span, span: Span, dtype: DType, fold: str | None = None, rough: bool = False
+    ) -> Expr:
         self.waiting.append((value, loops, array := Array("temporary", len(self.arrays), span, dtype, fold, rough)))
         return self.named(array)
+
+    def is_rough(self, total: Expr) -> bool:
+        """Not a sum of float32 data as they are, which may be a mean far from 0, unless it only makes a gradient."""
+        terms = topological(total.args, lambda expr: expr.args[1:] if expr.op == "select" else ())
+        is_exact = self.result.size > 2 and all(each.op in _EXACT for each in terms) and total not in self.of_gradients
+        return total.op == "loop_sum" and not is_exact
 
     def hoisted(self, expr: Expr) -> Expr:
         if (expr, True) not in self.leaves:
@@ -184,7 +192,7 @@ class _Stager:
         elif expr.op == "loop_random":
             leaf = self.named(Array("draw", (self.arrays[expr.args[0]].key[0], *expr.attr), span, FLOAT32))
         else:
-            leaf = self.temporary(expr.args[0], span.union(expr.attr), span, FLOAT64, expr.op)
+            leaf = self.temporary(expr.args[0], span.union(expr.attr), span, FLOAT64, expr.op, self.is_rough(expr))
         return self.leaves.setdefault((expr, False), leaf)
 
     def needs(self, job: _Job) -> list[Array]:

@@ -1,28 +1,31 @@
-"""A sum or a maximum over a kernel's run, in registers.
+"""Sums and maxima inside a kernel, into float64 accumulators: one for a whole run, or one for each of its columns.
 
-Element k goes to lane k mod 16 on every target, which fixes the order of a sum. Where that takes two vectors they
-change places after each addition. Their parity then does not matter, since they are only ever added to each other.
+A "rough" sum adds up to 16 terms in float32 first, which takes a fifth of the instructions.
 """
 
 import math
 from collections.abc import Sequence
 from functools import partial, reduce
-from typing import Literal, TypeAlias
 
 from nonlin._backends.cpu import moves
+from nonlin._backends.cpu.ports import Stream
 from nonlin._backends.cpu.vectors import Vectors
 from nonlin._backends.cpu.writer import Cell, Value, Word, vector
+from nonlin._kernels.dtypes import FLOAT32, FLOAT64
 
-# "rough" adds up a stretch in the compute type first. That is for products, each of which has been rounded anyway.
-Kind: TypeAlias = Literal["sum", "rough", "largest"]
-
-STRETCH = 256  # elements, so 16 terms a lane
-_LANES = 16
+ROUGH_TERMS = _LANES = 16
+STRETCH = ROUGH_TERMS * _LANES  # elements
+WIDEST_TALLY = 4096  # columns
 _TOTAL, _ONE = vector(_LANES // 2, "double"), vector(1, "double")
 
 
 class Fold:
-    def __init__(self, v: Vectors, kind: Kind) -> None:
+    """Of a run, in registers. Element k goes to lane k mod 16 on every target, which fixes the order of a sum.
+
+    Where that takes two vectors, they change places after each addition. In the end they are added to each other.
+    """
+
+    def __init__(self, v: Vectors, kind: str) -> None:
         self.v, self.f, self.kind = v, v.f, kind
         self.neutral = v.constant(-math.inf if kind == "largest" else 0)
         start = Value(v.of("double"), "zeroinitializer") if kind == "sum" else self.neutral
@@ -75,3 +78,35 @@ class Fold:
         self.total.put(f.binary("fadd", self.total.get(), f.binary("fadd", low, high)))
         for cell in self.cells:
             cell.put(fresh)
+
+
+def accumulate(v: Vectors, kind: str, accumulators: Word, terms: Value, index: Word, count: Word | None = None) -> None:
+    """Fold each term into its own accumulator."""
+    stream = Stream(v, FLOAT64, accumulators)
+    held, terms = stream.load(index, count), v.f.cast("fpext", terms, stream.type)
+    stream.store(moves.larger(v.f, held, terms) if kind == "largest" else v.f.binary("fadd", held, terms), index, count)
+
+
+class Tally:
+    """Rough sums of the columns of a few rows, on the stack. There is room for a whole last vector."""
+
+    def __init__(self, v: Vectors, columns: Word) -> None:
+        self.v, self.columns = v, columns
+        self.sums = Stream(v, FLOAT32, v.f.buffer((WIDEST_TALLY + v.lanes) * FLOAT32.size))
+        with v.f.steps(index := v.f.variable(0), columns + v.lanes, v.lanes):
+            self.sums.store(v.constant(0), index)
+
+    def add(self, terms: Value, index: Word) -> None:
+        self.sums.store(self.v.f.binary("fadd", self.sums.load(index), terms), index)
+
+    def empty_into(self, accumulators: Word) -> None:
+        v, f, index = self.v, self.v.f, self.v.f.variable(0)
+
+        def move(count: Word | None) -> None:
+            accumulate(v, "sum", accumulators, self.sums.load(index), index, count)
+            self.sums.store(v.constant(0), index)
+
+        with f.steps(index, self.columns, v.lanes):
+            move(None)
+        with f.when(index < self.columns):
+            move(self.columns - index)

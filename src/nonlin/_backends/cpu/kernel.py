@@ -11,34 +11,22 @@ A kernel with rows is `kernel(slots, 0, length, strides, rows)`, and moves each 
 
 from collections.abc import Callable, Container, Sequence
 from functools import partial, reduce
-from typing import NamedTuple
 
-from nonlin._backends.cpu import folds, moves
+from nonlin._backends.cpu import folds
 from nonlin._backends.cpu.parts import PART, in_parts
+from nonlin._backends.cpu.ports import BYPASS_ALIGNMENT, Port, Stream, first_lanes, whole_mask
 from nonlin._backends.cpu.runtime import ARITY
 from nonlin._backends.cpu.target import Target
 from nonlin._backends.cpu.vectors import Vectors, element_type
-from nonlin._backends.cpu.writer import CACHE_LINE, WORD, Cell, Module, Value, Variable, Word, mangled, vector
+from nonlin._backends.cpu.writer import CACHE_LINE, WORD, Cell, Module, Value, Variable, Word, vector
 from nonlin._ir.expr import ONE, ZERO, Expr
 from nonlin._ir.walk import INPUTS, evaluated_arguments, length, topological
-from nonlin._kernels.dtypes import BFLOAT16, BOOL, FLOAT32, FLOAT64, MASK, NUMBER, DType
+from nonlin._kernels.dtypes import BFLOAT16, BOOL, FLOAT32, MASK, NUMBER
 from nonlin._kernels.program import LONG, Program
 
-_BYPASS_ALIGNMENT = 16  # all that NumPy gives
 _FEW_RESULTS = 4  # a tile of more has too few registers
 
 Values = dict[Expr, Value]
-
-
-class Port(NamedTuple):
-    """How the kernel sees one operand."""
-
-    dtype: DType
-    uniform: bool = False  # one value for the whole run
-    bypass: bool = False  # written past the cache, if its address allows
-    fold: folds.Kind | None = None  # into float64 accumulators: one if it is uniform, or else one for each element
-    is_own: bool = False  # a NaN in it has no payload
-    ahead: bool = False  # it is only fetched into the cache, and not even that if it is uniform
 
 
 def operations(roots: Sequence[Expr], known: Container[Expr] = ()) -> list[Expr]:
@@ -75,23 +63,24 @@ class _Kernel:
         self.ports = dict(zip(program.inputs, reads, strict=False))
         uniform = {leaf for leaf, port in self.ports.items() if port.uniform}
         self.program = program.with_rare_zeros(uniform) if self.has_tiles else program
+        self.tallies: dict[int, folds.Tally] = {}
 
     def start_run(self, slot: Callable[[int], Word]) -> None:
         """Find the operands, and compute all that is the same for the whole run."""
         f, reads, writes, program = self.f, self.reads, self.writes, self.program
-        self.streams: dict[Expr, tuple[DType, Word]] = {}
+        self.streams: dict[Expr, Stream] = {}
         self.invariants: Values = {}
         for k, (leaf, port) in enumerate(self.ports.items()):
             if port.uniform:
                 scalar = f.load(element_type(port.dtype), f.args[0] + k * WORD if port.dtype is NUMBER else slot(k))
                 self.invariants[leaf] = self.from_memory(f.splat(scalar, self.lanes), port)
             else:
-                self.streams[leaf] = port.dtype, slot(k)
-        self.ahead = [(port.dtype, slot(k)) for k, port in enumerate(reads) if port.ahead and not port.uniform]
-        self.outputs = [(port.dtype, slot(len(reads) + k)) for k, port in enumerate(writes)]
-        self.bypasses = [
-            self.can_bypass(slot(len(reads) + k)) if port.bypass else None for k, port in enumerate(writes)
+                self.streams[leaf] = Stream(self.v, port.dtype, slot(k))
+        self.ahead = [
+            Stream(self.v, port.dtype, slot(k)) for k, port in enumerate(reads) if port.ahead and not port.uniform
         ]
+        self.outputs = [Stream(self.v, port.dtype, slot(k)) for k, port in enumerate(writes, len(reads))]
+        self.bypasses = {k: self.can_bypass(self.outputs[k].base) for k, port in enumerate(writes) if port.bypass}
         self.folds = {k: folds.Fold(self.v, port.fold) for k, port in enumerate(writes) if port.fold and port.uniform}
         for expr in operations([*program.general, *program.usual, program.rare]):
             if not expr.args or (len(self.invariants) < PART and all(arg in self.invariants for arg in expr.args)):
@@ -99,19 +88,29 @@ class _Kernel:
 
     def can_bypass(self, base: Word) -> Value:
         """Such stores must be aligned. In place they gain nothing, since the line has been read anyway."""
-        tests = [(base & _BYPASS_ALIGNMENT - 1).equals(0), *(base.differs(each) for _, each in self.streams.values())]
+        tests = [(base & BYPASS_ALIGNMENT - 1).equals(0), *(base.differs(each.base) for each in self.streams.values())]
         return reduce(partial(self.f.binary, "and"), tests)
 
     def write(self, *, rows: bool) -> str:
-        f, (slots, _, _, strides, count, _) = self.f, self.f.args
+        f = self.f
         if rows:
-            with f.steps(row := f.variable(0), count):
-                self.run(lambda k: slots[k] + row * strides[k])
+            self.rows()
         else:
-            self.run(slots.__getitem__)
-        if any(self.bypasses):
+            self.run(f.args[0].__getitem__)
+        if self.bypasses:
             f.intrinsic("void", "x86.sse.sfence")
         return f.module.text()
+
+    def rows(self) -> None:
+        f, (slots, _, columns, strides, count, _) = self.f, self.f.args
+        rough = [k for k, port in enumerate(self.writes) if port.fold == "rough" and not port.uniform]
+        self.tallies = {k: folds.Tally(self.v, columns) for k in rough}
+        row = f.variable(0)
+        with f.loop(lambda: row < count):
+            with f.steps(row, (row + folds.ROUGH_TERMS).at_most(count) if rough else count):
+                self.run(lambda k: slots[k] + row * strides[k])
+            for k, tally in self.tallies.items():
+                tally.empty_into(slots[len(self.reads) + k])
 
     def run(self, slot: Callable[[int], Word]) -> None:
         self.start_run(slot)
@@ -128,7 +127,7 @@ class _Kernel:
         else:
             self.stretch(index, stop, usual_stop)
         for k, fold in self.folds.items():
-            fold.finish(self.outputs[k][1])
+            fold.finish(self.outputs[k].base)
 
     def stretch(self, index: Variable, stop: Word, usual_stop: Word) -> None:
         f, vectors = self.f, _vectors_per_tile(self.program, self.target)
@@ -147,15 +146,15 @@ class _Kernel:
         f, positions = self.f, [index + k * self.lanes for k in range(vectors)]
         zipped = self.only_bfloat16 and vectors % 2 == 0
         tile = [dict(self.invariants) for _ in positions]
-        for dtype, base in self.ahead:
-            for offset in range(0, vectors * self.lanes * dtype.size, CACHE_LINE):
-                f.prefetch(self.address(dtype, base, index) + offset)
-        for leaf, (dtype, base) in self.streams.items():
+        for stream in self.ahead:
+            for offset in range(0, vectors * self.lanes * stream.dtype.size, CACHE_LINE):
+                f.prefetch(stream.address(index) + offset)
+        for leaf, stream in self.streams.items():
             if zipped:
-                words = [f.load(self.v.of("i32"), self.address(dtype, base, at)) for at in positions[::2]]
+                words = [f.load(self.v.of("i32"), stream.address(at)) for at in positions[::2]]
                 loaded = [value for each in words for value in self.v.unzip(each)]
             else:
-                loaded = [self.from_memory(self.load(dtype, base, at), self.ports[leaf]) for at in positions]
+                loaded = [self.from_memory(stream.load(at), self.ports[leaf]) for at in positions]
             for values, value in zip(tile, loaded, strict=True):
                 values[leaf] = value
         if length([self.program.rare]) > PART:  # all at once, since parts keep nothing that they were not asked for
@@ -165,61 +164,38 @@ class _Kernel:
             self.leave_if_rare(tile, general)
         if len(self.outputs) <= _FEW_RESULTS or length(self.program.usual) > PART:
             self.evaluate(self.program.usual, tile)
-        for k, (root, (dtype, base)) in enumerate(zip(self.program.usual, self.outputs, strict=True)):
+        for k, (root, stream) in enumerate(zip(self.program.usual, self.outputs, strict=True)):
             self.evaluate([root], tile)  # one of many is stored at once, which frees its registers
             results = [values[root] for values in tile]
             if k in self.folds:
                 self.folds[k].add(results)
-                continue
-            if self.writes[k].fold:
+            elif self.writes[k].fold:
                 for at, terms in zip(positions, results, strict=True):
                     self.accumulate(k, terms, at)
-                continue
-            if zipped:
-                stored = zip(map(self.v.zip, results[::2], results[1::2]), positions[::2], strict=True)
-            elif dtype is MASK:
-                stored = zip([self.whole_mask(results)], positions[:1], strict=True)
-            elif dtype is BOOL and root.op == "select" and (root.args[1] is ONE and root.args[2] is ZERO):
-                self.evaluate(root.args[:1], tile)
-                truths = self.v.joined([values[root.args[0]] for values in tile])
-                stored = zip([f.cast("zext", truths, vector(truths.lanes, "i8"))], positions[:1], strict=True)
-            elif dtype is BFLOAT16 and self.program.compute is FLOAT32:
-                stored = zip([self.v.narrow_together(results, dtype)], positions[:1], strict=True)
             else:
-                stored = zip([self.to_memory(each, dtype) for each in results], positions, strict=True)
-            self.store([(value, self.address(dtype, base, at)) for value, at in stored], self.bypasses[k])
+                packed = [*map(self.v.zip, results[::2], results[1::2])] if zipped else self.packed(stream, root, tile)
+                stream.store_all(
+                    [*zip(packed, positions[:: vectors // len(packed)], strict=True)], self.bypasses.get(k)
+                )
+
+    def packed(self, stream: Stream, root: Expr, tile: Sequence[Values]) -> list[Value]:
+        """A tile's results as they lie in memory, in pieces of equal length."""
+        results = [values[root] for values in tile]
+        if stream.dtype is MASK:
+            return [whole_mask(self.v, results)]
+        if stream.dtype is BOOL and root.op == "select" and root.args[1] is ONE and root.args[2] is ZERO:
+            self.evaluate(root.args[:1], tile)
+            truths = self.v.joined([values[root.args[0]] for values in tile])
+            return [self.f.cast("zext", truths, vector(truths.lanes, "i8"))]
+        if stream.dtype is BFLOAT16 and self.program.compute is FLOAT32:
+            return [self.v.narrow_together(results, BFLOAT16)]
+        return [*map(stream.narrowed, results)]
 
     def accumulate(self, k: int, terms: Value, index: Word, count: Word | None = None) -> None:
-        """Fold each term into its own accumulator."""
-        f, base = self.f, self.outputs[k][1]
-        held, terms = self.load(FLOAT64, base, index, count), f.cast("fpext", terms, self.v.of("double"))
-        value = moves.larger(f, held, terms) if self.writes[k].fold == "largest" else f.binary("fadd", held, terms)
-        self.store_vector(value, FLOAT64, self.address(FLOAT64, base, index), count)
-
-    def store_vector(self, value: Value, dtype: DType, address: Word, count: Word | None) -> None:
-        if count is None:
-            self.f.store(value, address)
+        if k in self.tallies:
+            self.tallies[k].add(terms, index)
         else:
-            arguments = value, self.f.pointer(address), Value("i32", "1"), self.first_lanes(dtype, count)
-            self.f.intrinsic("void", f"masked.store.{mangled(value.type)}.p0", *arguments)
-
-    def store(self, stores: Sequence[tuple[Value, Word]], bypass: Value | None) -> None:
-        f = self.f
-        with f.block() as done:
-            if bypass is not None:
-                with f.when(bypass):
-                    for value, address in stores:
-                        f.do(f"store {value}, {f.pointer(address)}, align {_BYPASS_ALIGNMENT}, !nontemporal !{{i32 1}}")
-                    f.jump(done)
-            for value, address in stores:
-                f.store(value, address)
-
-    def whole_mask(self, conditions: Sequence[Value]) -> Value:
-        """A tile's bits as one word. Each vector's are extracted on their own, which takes no shuffle."""
-        f, word = self.f, f"i{len(conditions) * self.lanes}"
-        parts = [f.cast("zext", f.cast("bitcast", each, f"i{self.lanes}"), word) for each in conditions]
-        shifted = [f.binary("shl", part, Value(word, str(k * self.lanes))) for k, part in enumerate(parts)]
-        return reduce(partial(f.binary, "or"), shifted)
+            folds.accumulate(self.v, str(self.writes[k].fold), self.outputs[k].base, terms, index, count)
 
     def leave_if_rare(self, tile: Sequence[Values], label: str) -> None:
         """The test may err on the side of leaving, since the general form is right everywhere."""
@@ -244,32 +220,28 @@ class _Kernel:
 
     def general_vector(self, index: Word, remaining: Word) -> None:
         f, short = self.f, remaining < self.lanes
-        loaded = [Cell(f, Value(self.memory_type(dtype), "poison")) for dtype, _ in self.streams.values()]
+        loaded = [Cell(f, Value(stream.type, "poison")) for stream in self.streams.values()]
         with f.block() as done:
             with f.when(short):
                 for cell, stream in zip(loaded, self.streams.values(), strict=True):
-                    cell.put(self.load(*stream, index, remaining))
+                    cell.put(stream.load(index, remaining))
                 f.jump(done)
             for cell, stream in zip(loaded, self.streams.values(), strict=True):
-                cell.put(self.load(*stream, index))
+                cell.put(stream.load(index))
         values = dict(self.invariants)
         for leaf, cell in zip(self.streams, loaded, strict=True):
             values[leaf] = self.from_memory(cell.get(), self.ports[leaf])
         self.evaluate(self.program.general, [values])
         terms = [values[root] for root in self.program.general]
         for k, fold in self.folds.items():
-            fold.add([f.select(self.first_lanes(FLOAT32, remaining), terms[k], fold.neutral)])
-        results = [
-            (self.to_memory(value, dtype), dtype, self.address(dtype, base, index))
-            for value, (dtype, base), port in zip(terms, self.outputs, self.writes, strict=True)
-            if not port.fold
-        ]
+            fold.add([f.select(first_lanes(self.v, remaining), terms[k], fold.neutral)])
+        results = {k: self.outputs[k].narrowed(terms[k]) for k, port in enumerate(self.writes) if not port.fold}
 
         def write(count: Word | None) -> None:
-            for result in results:
-                self.store_vector(*result, count)
             for k, port in enumerate(self.writes):
-                if port.fold and not port.uniform:
+                if k in results:
+                    self.outputs[k].store(results[k], index, count)
+                elif not port.uniform:
                     self.accumulate(k, terms[k], index, count)
 
         with f.block() as done:
@@ -296,28 +268,6 @@ class _Kernel:
             return self.v.unpack_bits(value)
         widened, is_clean = self.v.widen(value, port.dtype), port.dtype is BFLOAT16 or port.is_own or port.dtype is BOOL
         return self.v.without_payload(widened) if self.rounds_to_bfloat16 and not is_clean else widened
-
-    def to_memory(self, value: Value, dtype: DType) -> Value:
-        return self.f.cast("bitcast", value, self.memory_type(MASK)) if dtype is MASK else self.v.narrow(value, dtype)
-
-    def memory_type(self, dtype: DType) -> str:
-        return vector(self.lanes // 8 if dtype is MASK else self.lanes, element_type(dtype))
-
-    def address(self, dtype: DType, base: Word, index: Word) -> Word:
-        return base + (index // 8 if dtype is MASK else index * dtype.size)
-
-    def first_lanes(self, dtype: DType, count: Word) -> Value:
-        """Which parts of a vector in memory hold any of its first `count` elements."""
-        firsts = range(0, self.lanes, 8 if dtype is MASK else 1)
-        limit = self.f.splat(self.f.emit("i32", f"trunc i64 {count} to i32"), len(firsts))
-        return self.f.emit(vector(len(firsts), "i1"), f"icmp sgt {limit}, <{', '.join(f'i32 {k}' for k in firsts)}>")
-
-    def load(self, dtype: DType, base: Word, index: Word, count: Word | None = None) -> Value:
-        type_, address = self.memory_type(dtype), self.address(dtype, base, index)
-        if count is None:
-            return self.f.load(type_, address)
-        arguments = self.f.pointer(address), Value("i32", "1"), self.first_lanes(dtype, count)
-        return self.f.intrinsic(type_, f"masked.load.{mangled(type_)}.p0", *arguments, Value(type_, "zeroinitializer"))
 
 
 def kernel_text(

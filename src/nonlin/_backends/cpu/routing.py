@@ -3,8 +3,9 @@
 from math import prod
 from typing import NamedTuple
 
-from nonlin._backends.cpu.kernel import Port
-from nonlin._backends.cpu.walker import BLOCK, Route, Way
+from nonlin._backends.cpu.folds import WIDEST_TALLY
+from nonlin._backends.cpu.ports import Port
+from nonlin._backends.cpu.walker import BLOCK, Route, Way, has_rows
 from nonlin._backends.cpu.writer import CACHE_LINE
 from nonlin._kernels import dtypes
 from nonlin._kernels.dtypes import DType
@@ -12,6 +13,7 @@ from nonlin._kernels.layout import Access, Loops, Shape
 
 _SHORT_ROW = 64  # elements; below this a call of the kernel costs more than copying the row
 _TILE = 32  # elements along each side, for a transposed operand; a block is half a tile
+_MOST_TALLIES, _FEWEST_TALLIED_ROWS = 4, 4  # each takes 16 KiB of the stack, and a pass to empty
 
 
 class Routing(NamedTuple):
@@ -105,5 +107,9 @@ def route(loops: Loops, compute: DType) -> Routing:
     packed = _packs_rows(loops)
     reads = [_read(access, loops.sizes, packed) for access in loops.reads]
     writes = [_write(access, loops.sizes, packed, compute) for access in loops.writes]
-    routes = tuple(each for each, _ in reads + writes)
-    return Routing(packed, routes, tuple(port for _, port in reads), tuple(port for _, port in writes))
+    routes, ports = tuple(each for each, _ in reads + writes), [port for _, port in writes]
+    if compute is dtypes.FLOAT32 and has_rows(routes, len(loops.sizes), packed) and loops.sizes[-1] <= WIDEST_TALLY:
+        columns = [k for k, each in enumerate(loops.writes) if each.rough and each.strides[-1] and not each.strides[-2]]
+        for k in columns[: _MOST_TALLIES * (loops.sizes[-2] >= _FEWEST_TALLIED_ROWS)]:
+            ports[k] = ports[k]._replace(fold="rough")
+    return Routing(packed, routes, tuple(port for _, port in reads), tuple(ports))

@@ -10,8 +10,9 @@ from math import inf, prod
 from typing import Any, NamedTuple
 
 from nonlin._backends.cpu import jit
-from nonlin._backends.cpu.kernel import Port, kernel_text
+from nonlin._backends.cpu.kernel import kernel_text
 from nonlin._backends.cpu.native import accumulator_functions
+from nonlin._backends.cpu.ports import Port
 from nonlin._backends.cpu.routing import route
 from nonlin._backends.cpu.runtime import MAX_TASKS
 from nonlin._backends.cpu.slabs import SLAB
