@@ -10,6 +10,7 @@ from support.reductions import PAIRS, SPECIAL_ROWS, amax, arguments, assert_grad
 from torch.testing import assert_close
 
 import nonlin
+from nonlin import math as m
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::DeprecationWarning", "ignore::FutureWarning", "error::torch.jit.TracerWarning"
@@ -78,6 +79,26 @@ def check(program, pair):
 @pytest.mark.parametrize("capture", [traced, *(pytest.param(f, marks=long) for f in (exported, strictly_exported))])
 def test_values_and_gradients_at_other_sizes(capture, pair):
     check(capture(Calling(pair.ours)), pair)
+
+
+@pytest.mark.parametrize("pair", PAIRS, ids=str)
+def test_a_trace_of_one_sample_serves_many(pair):
+    pair.ours(*tensors(1, 1))  # what this prepares is for a single sample
+    check(traced(Calling(pair.ours), (1, 1)), pair)
+
+
+def test_a_trace_of_one_sample_still_broadcasts():
+    shifted = nonlin.activation(lambda x, shift: nonlin.softmax(shift + x, 0))
+    program = traced(Calling(lambda x, w, v: shifted(x, w.view(1, 4, 1, 1))), (1, 5))
+    x, w, v = tensors(7, 2)
+    assert_close(program(x, w, v), (x + w.view(4, 1, 1)).softmax(0))
+
+
+def test_a_trace_never_sums_what_it_has_broadcast():
+    scaled = nonlin.activation(lambda x, w: x * w / m.sum(w, (0, 1)))
+    program = traced(Calling(lambda x, w, v: scaled(x, w.view(1, 4, 1, 1))), (1, 5))
+    with pytest.raises(RuntimeError, match="is invalid for input of size"):
+        program(*tensors(7, 5))
 
 
 def test_a_norm_and_its_activation_are_exported_with_free_sizes():

@@ -73,7 +73,7 @@ def _framed(op: Op, variant: Variant, frontend: Frontend, args: Sequence[Any], s
         raise TypeError(
             f"{op.name}: {frontend.name} cannot go into a formula with reductions or dropout; pass plain arrays"
         )
-    shapes = [() if _is_number(arg) else frontend.shape(arg) for arg in args[: len(op.inputs) - len(variant.draws)]]
+    shapes = frontend.frame_shapes(args[: len(op.inputs) - len(variant.draws)])
     seeding = Seeding(variant.draws, lambda position: frontend.axis_order(args[position])) if seeded else None
     return framed(op, shapes, frontend.is_one, seeding)
 

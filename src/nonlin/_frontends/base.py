@@ -168,6 +168,10 @@ class Frontend(ABC):
         for array, value in zip(arrays, values, strict=True):
             self.update(array, value)
 
+    def frame_shapes(self, args: Sequence[Any]) -> Sequence[Sequence[Any]]:
+        """Those to which a frame is fitted. A size of None may be any, and is not broadcast."""
+        return [() if isinstance(arg, int | float) else self.shape(arg) for arg in args]
+
     def is_one(self, size: Any) -> bool:
         return bool(size == 1)
 

@@ -75,7 +75,9 @@ class _Steps:
                 return loops.library.size_as(loops.count(expr.attr), self._compute)
             case "loop_random":
                 return loops.library.cast(loops.draws(args[0], self._spans[expr], *expr.attr), self._compute)
-        return (loops.sum if expr.op == "loop_sum" else loops.max)(args[0], self._spans[expr], frozenset(expr.attr))
+        # This fails if a size that was left free turns out to be 1 for the term alone, whose sum would be too large.
+        term = loops.library.reshape(args[0], loops.shape(self._spans[expr]))
+        return (loops.sum if expr.op == "loop_sum" else loops.max)(term, self._spans[expr], frozenset(expr.attr))
 
     def _step(self, expr: Expr, args: Sequence[Any], library: Library) -> Any:
         match expr.op:

@@ -66,6 +66,13 @@ class _TracedLibrary(_StandardLibrary):
         return array.expand(shape)
 
 
+def free_to_grow(given: Sequence[Sequence[int]]) -> list[tuple[int | None, ...]]:
+    """A trace is often made of one sample and run on many. So an axis that is 1 in all of these has an unknown size."""
+    rank = max(map(len, given))
+    ones = {k for k in range(-rank, 0) if all(shape[k] == 1 for shape in given if len(shape) >= -k)}
+    return [tuple(None if k in ones and len(s) == rank else s[k] for k in range(-len(s), 0)) for s in given]
+
+
 @derived
 def _with_slopes(op: Op, moving: tuple[int, ...]) -> tuple[Op, bool]:
     """The op with a zero step as a further input for each input in `moving`, and whether its slopes vary with those."""

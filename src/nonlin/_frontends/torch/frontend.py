@@ -10,7 +10,7 @@ import torch
 
 from nonlin._frontends.base import Frontend, Function, Site, keeps_integers, led_by_floats
 from nonlin._frontends.shortcuts import Lines, answer, listed
-from nonlin._frontends.torch import batching, checks, dispatcher, keeping, nested, private, shapes, transforms
+from nonlin._frontends.torch import batching, checks, dispatcher, export, keeping, nested, private, shapes, transforms
 from nonlin._frontends.torch.context import (
     PLAIN_TYPES,
     are_plain,
@@ -235,6 +235,10 @@ class TorchFrontend(Frontend):
 
     def stack(self, entries: Sequence[Any], model: Any) -> Any:
         return torch.stack([*entries])
+
+    def frame_shapes(self, args: Sequence[Any]) -> Sequence[Sequence[Any]]:
+        found = super().frame_shapes(args)
+        return export.free_to_grow(found) if torch.jit.is_tracing() else found
 
     def is_one(self, size: Any) -> bool:
         return shapes.surely(size == 1)

@@ -44,10 +44,16 @@ def operand_of(op: Op, position: int, value: Any) -> Operand:
     return Operand(dtype, tuple(value.shape), tuple([stride * dtype.size for stride in value.stride()]))
 
 
+class _TracedShape(tuple[int, ...]):
+    """It is no key, since a trace has to serve other sizes than a call that was prepared for these."""
+
+    __hash__ = None  # type: ignore[assignment]
+
+
 def shape_of(value: Any) -> tuple[Any, ...]:
     """Under torch.jit.trace each size would be a traced tensor, which warns when it is compared."""
     shape = tuple(getattr(value, "shape", ()))
-    return tuple(map(operator.index, shape)) if shape and isinstance(shape[0], Tensor) else shape
+    return _TracedShape(map(operator.index, shape)) if shape and isinstance(shape[0], Tensor) else shape
 
 
 def device_of(args: Sequence[Any]) -> torch.device:
