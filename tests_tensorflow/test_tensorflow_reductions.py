@@ -124,9 +124,12 @@ def test_a_keras_model_trains_at_any_batch_size():
     assert not block.mean.numpy().any()
     x = np.random.default_rng(0).normal(2, 1, size=(70, 4)).astype(np.float32)
     model.compile(keras.optimizers.Adam(0.05), "mse")
-    losses = model.fit(x, x[:, :1] - 2, epochs=15, verbose=0).history["loss"]
+    losses = model.fit(x, x[:, :1] - 2, epochs=15, shuffle=False, verbose=0).history["loss"]
     assert losses[-1] < losses[0] / 3 and (block.weight.numpy() != 1).all()
-    assert_allclose(block.mean.numpy(), x.mean(0), atol=0.15)
+    mean = 0
+    for batch in np.split(x, [32, 64]) * 15:
+        mean = 0.9 * mean + 0.1 * batch.mean(0)
+    assert_allclose(block.mean.numpy(), mean, rtol=1e-5)
 
 
 def test_errors():

@@ -22,6 +22,8 @@ def check(got, expected, sharding):
 
 
 dx, dalpha = nonlin.celu.grad(np.ones_like(X), X, ALPHA, wrt=("x", "alpha"))
+norm = nonlin.activation(lambda x, weight: nonlin.silu(nonlin.layer_norm(x, 6, weight)))
+of_norm = norm.grad(np.ones_like(X), X, ALPHA, wrt=("x", "weight"))
 for kind in (AxisType.Auto, AxisType.Explicit):
     mesh = jax.make_mesh((2,), ("rows",), axis_types=(kind,))
     rows, everywhere = NamedSharding(mesh, P("rows")), NamedSharding(mesh, P())
@@ -33,7 +35,12 @@ for kind in (AxisType.Auto, AxisType.Explicit):
     check(nonlin.celu.grad(x, x, alpha, wrt="alpha"), nonlin.celu.grad(X, X, ALPHA, wrt="alpha"), everywhere)
     with set_mesh(mesh):
         by_shard = shard_map(nonlin.celu, mesh=mesh, in_specs=(P("rows"), P()), out_specs=P("rows"))
-        for f in (nonlin.celu, by_shard):
+        norms = shard_map(norm, mesh=mesh, in_specs=(P("rows"), P()), out_specs=P("rows"))
+        for f, g in ((nonlin.celu, norm), (by_shard, norms)):
             got = jax.jit(gradients, static_argnums=0)(f, x, alpha)
             check(got[0], dx, rows)
             check(got[1], dalpha, everywhere)
+            dx_of_norm, dweight = jax.jit(gradients, static_argnums=0)(g, x, alpha)
+            check(dx_of_norm, of_norm[0], rows)
+            check(dweight, of_norm[1], everywhere)
+        check(nonlin.softmax(x, 0), nonlin.softmax(X, 0), rows)
