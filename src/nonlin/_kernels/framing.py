@@ -119,13 +119,18 @@ class _Inference:
                 return (*args[0][:k], None, *args[0][k:])
             case "shaped":
                 self.check_shape(args[0], *expr.attr)
-            case "plural" if not any(self.folded[expr.args[1]]):
+            case "plural" if self.is_single(expr.args[1]):
                 raise self.error(f"{expr.attr}, got shape {_sizes(args[0])}")
             case "per_channel":
                 return self.along_channels(args[0], args[1], expr.attr)
             case "surrogate" if expr.attr == CHANNELS:
                 return self.along_channels(args[0], args[2]) if len(args[0]) == 1 else args[0]
         return self.broadcast(args)
+
+    def is_single(self, count: Expr) -> bool:
+        """An axis with labels has a loop even if its size is 1."""
+        whole, grouped = self.folded[count]
+        return not grouped and all(isinstance(axis.size, int) and axis.size == 1 for axis in whole)
 
     def broadcast(self, shapes: Sequence[_Shape]) -> _Shape:
         whole: _Shape = ()
