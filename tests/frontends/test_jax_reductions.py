@@ -5,22 +5,29 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from support.reductions import PAIRS, SPECIAL_ROWS, amax, arguments, assert_gradients, block, expected, far_from_zero
+from support.reductions import (
+    PAIRS,
+    SOME_QUICKLY,
+    SPECIAL_ROWS,
+    amax,
+    arguments,
+    assert_gradients,
+    block,
+    expected,
+    far_from_zero,
+)
 
 import nonlin
 from nonlin import math as m
 
 enable_x64 = jax.enable_x64 if hasattr(jax, "enable_x64") else jax.experimental.enable_x64
-QUICK = ("logsumexp", "group_norm and silu", "amax")
 
 
 def slope(f):
     return jax.jit(jax.grad(lambda *args: f(*args).sum()))
 
 
-@pytest.mark.parametrize(
-    "pair", [p if p.name in QUICK else pytest.param(p, marks=pytest.mark.long) for p in PAIRS], ids=str
-)
+@pytest.mark.parametrize("pair", SOME_QUICKLY, ids=str)
 def test_values_and_gradients(pair):
     args = arguments()
     g = np.sin(np.float32(wanted := expected(pair, *args)) * 9)

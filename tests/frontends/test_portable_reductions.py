@@ -5,7 +5,17 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from support.processes import python
-from support.reductions import PAIRS, SPECIAL_ROWS, amax, arguments, assert_gradients, block, expected, far_from_zero
+from support.reductions import (
+    PAIRS,
+    SOME_QUICKLY,
+    SPECIAL_ROWS,
+    amax,
+    arguments,
+    assert_gradients,
+    block,
+    expected,
+    far_from_zero,
+)
 from torch.utils._pytree import tree_map_only
 
 import nonlin
@@ -62,7 +72,7 @@ def test_values_under_numpy(pair, portably):
             assert_allclose(y, wanted, rtol=tolerance, atol=tolerance)
 
 
-@pytest.mark.parametrize("pair", PAIRS, ids=str)
+@pytest.mark.parametrize("pair", SOME_QUICKLY, ids=str)
 def test_values_and_gradients_without_float64(pair):
     args = arguments(h=20)
     g = np.sin(np.float32(wanted := expected(pair, *args)) * 9)

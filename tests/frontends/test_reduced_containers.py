@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
-from support.reductions import PAIRS, arguments, block, expected, gated
+from support.reductions import SOME_QUICKLY, arguments, block, expected, gated
 
 import nonlin
 from nonlin import graph
@@ -32,7 +32,7 @@ def frame():
     return pd.DataFrame(ROWS, [*"abcd"], [*"uvwxyz"])
 
 
-@pytest.mark.parametrize("pair", PAIRS, ids=str)
+@pytest.mark.parametrize("pair", SOME_QUICKLY, ids=str)
 def test_dask_reduces_across_chunks(pair):
     y = pair.ours(da.from_array(X, (2, 1, 3, 4)), da.from_array(W, 3), V)
     assert isinstance(y, da.Array) and y.shape == expected(pair, X, W, V).shape
@@ -77,7 +77,7 @@ def test_dropping_what_has_the_shape_of_no_argument():
         assert len(np.unique(np.asarray(y), axis=0)) == 20
 
 
-@pytest.mark.parametrize("pair", PAIRS, ids=str)
+@pytest.mark.parametrize("pair", SOME_QUICKLY, ids=str)
 @pytest.mark.parametrize("n", [3, 1])
 def test_xarray_aligns_labels(pair, n):
     x = labelled(X[:n])
@@ -122,6 +122,8 @@ def test_pandas():
     pd.testing.assert_series_equal(got, pd.Series(nonlin.rms_norm.grad(ROWS, ROWS, 6, V, wrt="weight"), v.index)[::-1])
     with pytest.raises(ValueError, match="weight must have the input's labels"):
         nonlin.rms_norm(x, 6, pd.Series(V))
+    with pytest.raises(ValueError, match="more than one value for each channel"):
+        nonlin.batch_norm(x[:1], None, None, training=True)
     missing = pd.Series([1, None, 2], dtype="Float32")
     assert nonlin.dropout(missing).isna().tolist() == [False, True, False]
     with pytest.raises(ValueError, match="masked or missing"):

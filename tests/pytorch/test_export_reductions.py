@@ -6,7 +6,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 from numpy.testing import assert_allclose, assert_array_equal
-from support.reductions import PAIRS, SPECIAL_ROWS, amax, arguments, assert_gradients, expected, far_from_zero
+from support.reductions import (
+    PAIRS,
+    SOME_QUICKLY,
+    SPECIAL_ROWS,
+    amax,
+    arguments,
+    assert_gradients,
+    expected,
+    far_from_zero,
+)
 from torch.testing import assert_close
 
 import nonlin
@@ -75,13 +84,14 @@ def check(program, pair):
     assert_gradients(pair, g, args, [None if each is None else each.numpy() for each in gradients])
 
 
+@long
 @pytest.mark.parametrize("pair", PAIRS, ids=str)
-@pytest.mark.parametrize("capture", [traced, *(pytest.param(f, marks=long) for f in (exported, strictly_exported))])
+@pytest.mark.parametrize("capture", [traced, exported, strictly_exported])
 def test_values_and_gradients_at_other_sizes(capture, pair):
     check(capture(Calling(pair.ours)), pair)
 
 
-@pytest.mark.parametrize("pair", PAIRS, ids=str)
+@pytest.mark.parametrize("pair", SOME_QUICKLY, ids=str)
 def test_a_trace_of_one_sample_serves_many(pair):
     pair.ours(*tensors(1, 1))  # what this prepares is for a single sample
     check(traced(Calling(pair.ours), (1, 1)), pair)
@@ -101,10 +111,6 @@ def test_a_trace_never_sums_what_it_has_broadcast():
         program(*tensors(7, 5))
 
 
-def test_a_norm_and_its_activation_are_exported_with_free_sizes():
-    check(exported(Calling(PAIRS[5].ours)), PAIRS[5])
-
-
 @pytest.mark.parametrize("capture", [traced, exported, pytest.param(strictly_exported, marks=long)])
 def test_running_statistics_are_updated(capture):
     program, theirs = capture(Training(nonlin.batch_norm)), Training(F.batch_norm)
@@ -114,7 +120,7 @@ def test_running_statistics_are_updated(capture):
     assert_close(program.state_dict(), theirs.state_dict())
 
 
-@pytest.mark.parametrize("capture", [traced, exported, pytest.param(strictly_exported, marks=long)])
+@pytest.mark.parametrize("capture", [traced, *(pytest.param(f, marks=long) for f in (exported, strictly_exported))])
 def test_dropout_draws_in_each_run_for_a_value_of_any_shape(capture):
     outer = nonlin.activation(lambda a, b: nonlin.dropout(a * b, 0.25))
     program = capture(Calling(lambda x, w, v: outer(x[..., :1], v)))

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 
 import nonlin
 from nonlin import math as m
@@ -80,6 +81,8 @@ PAIRS = [
         lambda xp, x, w, v: xp.exp(x[:, :2] - _log_sum(xp, x[:, :2], 3)) * x[:, 2:],
     ),
 ]
+_QUICK = ("logsumexp", "group_norm and silu", "packed")
+SOME_QUICKLY = [pair if pair.name in _QUICK else pytest.param(pair, marks=pytest.mark.long) for pair in PAIRS]
 
 
 def expected(pair, *args):
