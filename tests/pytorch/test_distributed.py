@@ -149,7 +149,7 @@ def dtensor_compiled(mesh):
     assert_close([*map(whole, found)], [*value_and_gradients(lambda x, p: F.relu(PAIRS[-1].theirs(x, p)), x, p)])
 
 
-def reduced(mesh, names=("group_silu",)):
+def reduced(mesh, names=("softmax",)):
     """Rows, groups and channels that are sharded are gathered, and the shards may be uneven or empty."""
     for pair in (each for each in FRAMED if each.name in names):
         for rows, placement, of_p in [(5, Shard(0), Replicate()), (5, Shard(1), Shard(0)), (5, Partial(), Replicate())]:
@@ -160,6 +160,7 @@ def reduced(mesh, names=("group_silu",)):
 
 def all_reduced(mesh):
     reduced(mesh, [each.name for each in FRAMED])
+    norms_without_communication(mesh, ("rms_norm", "group_silu"))
     x = torch.randn(3, 4, 1, 2, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     for rows in (3, 1):
         for axis in range(4):
@@ -182,10 +183,10 @@ def reduced_compiled(mesh):
     assert not torch.equal(*y)
 
 
-def norms_without_communication(mesh):
+def norms_without_communication(mesh, names=("layer_norm",)):
     from torch.distributed.tensor.debug import CommDebugMode
 
-    for pair in (each for each in FRAMED if each.name in ("layer_norm", "rms_norm", "group_silu")):
+    for pair in (each for each in FRAMED if each.name in names):
         x, p = inputs()
         x, p = placed(x, mesh, Shard(0)).requires_grad_(), placed(p, mesh, Replicate()).requires_grad_()
         with CommDebugMode() as communication:

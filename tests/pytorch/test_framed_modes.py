@@ -149,6 +149,7 @@ def test_a_mask_that_comes_back_as_floats_is_refused(norm):
         y.sum().backward()
 
 
+@long
 def test_a_hook_may_change_the_layout():
     args = [arg.t().contiguous().t() for arg in block_inputs()]
     with saved_tensors_hooks(torch.Tensor.contiguous, lambda t: t):
