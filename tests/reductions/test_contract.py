@@ -61,7 +61,9 @@ def assert_contract(name, found, eager, true):
         error = row_peaks(name, got.double() - exact)
         allowed = torch.maximum(4 * ulp, 2 * (other.double() - exact).abs().nan_to_num(0, 0).max())
         fits = row_peaks(name, exact) < info.max
-        assert torch.all((error <= allowed)[fits]), f"result {k} is {(error / allowed)[fits].max():.3g} times too far off"
+        assert torch.all((error <= allowed)[fits]), (
+            f"result {k} is {(error / allowed)[fits].max():.3g} times too far off"
+        )
 
 
 def check(name, x, weights=None, g=None):
@@ -80,7 +82,9 @@ def grid(*axes, quick=()):
     rows = [()]
     for axis in axes:
         rows = [(*row, each) for row in rows for each in axis]
-    return [pytest.param(*row, marks=[pytest.mark.long] * (row not in quick), id=" ".join(map(str, row))) for row in rows]
+    return [
+        pytest.param(*row, marks=[pytest.mark.long] * (row not in quick), id=" ".join(map(str, row))) for row in rows
+    ]
 
 
 SHAPES = [(5, 4, 1), (5, 4, 2), (5, 4, 3), (16, 6, 33), (3, 8, 768), (2, 4, 4099), (1, 2, 262_144), (2000, 4, 16)]
@@ -88,7 +92,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:Mismatch dtype")
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype", "shape"), grid(CALLS, [HALF, BRAIN, SINGLE], SHAPES, quick=[(name, SINGLE, SHAPES[4]) for name in CALLS])
+    ("name", "dtype", "shape"),
+    grid(CALLS, [HALF, BRAIN, SINGLE], SHAPES, quick=[(name, SINGLE, SHAPES[4]) for name in CALLS]),
 )
 def test_ordinary_data(name, dtype, shape):
     for scale, mean in (1, 0), (8, 3), (0.01, 0):
@@ -98,7 +103,9 @@ def test_ordinary_data(name, dtype, shape):
             check(name, x.mT.contiguous().mT)
 
 
-@pytest.mark.parametrize(("name", "dtype", "shape"), grid(NORMS, [HALF, BRAIN], SHAPES[3:], quick=[("layer_norm", BRAIN, SHAPES[7])]))
+@pytest.mark.parametrize(
+    ("name", "dtype", "shape"), grid(NORMS, [HALF, BRAIN], SHAPES[3:], quick=[("layer_norm", BRAIN, SHAPES[7])])
+)
 def test_float32_weights_beside_16_bit_data(name, dtype, shape):
     """Their gradients are sums of thousands of terms, which 16 bits would not hold."""
     found = check(name, noise(shape, dtype=dtype), SINGLE)

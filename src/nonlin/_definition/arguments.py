@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numbers
 import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -81,12 +82,17 @@ def _static(formula: Formula, name: str, value: Any) -> Any:
         raise FormulaError(
             f"{formula.name}: {name} cannot be a run-time value; write it out, or name the outer argument in static="
         )
+    if getattr(value, "ndim", None) == 1:
+        value = value.tolist()
     if isinstance(value, tuple | list):
         return tuple(each if each is ... else _static(formula, name, each) for each in value)
     if hasattr(type(value), "__index__") and not isinstance(value, bool):
-        return operator.index(value)
+        with suppress(TypeError):  # any array has the method
+            return operator.index(value)
     if name == "dim":
         raise TypeError(f"{formula.name}: dim must be an integer or a tuple of them, got {value!r}")
+    if not isinstance(value, Hashable) or (hasattr(type(value), "__array__") and not isinstance(value, np.generic)):
+        raise TypeError(f"{formula.name}: {name} is static, so it cannot be an array or be mutable, got {value!r}")
     return value
 
 
@@ -108,7 +114,7 @@ def variant_of(formula: Formula, pattern: Pattern, values: Sequence[Any], high: 
         return formula.variant(tuple(selectors), high, values)
     except TypeError as error:
         for k in pattern.selectors:
-            if values[k] is None and formula.defaults[k] is not None:
+            if values[k] is None and formula.defaults[k] is not None and formula.names[k] not in formula.static:
                 raise TypeError(f"{formula.name}: {formula.names[k]} must be a number or an array, got None") from error
         raise
 

@@ -58,9 +58,11 @@ def spread(formula: Formula, pattern: Pattern, variant: Variant, values: Sequenc
 
 
 def _is_fixed(option: Any) -> bool:
-    """Whether it will always select the same kernel, which an array that is given as `dim` may not."""
+    """Whether all that equals it will always select the same kernel, which an array that is given as `dim` may not."""
     if isinstance(option, tuple | list):
-        return all(map(_is_fixed, option))
+        return all(each is ... or type(each) in (int, str) or isinstance(each, np.integer) for each in option)
+    if isinstance(option, float):
+        return abs(option) > 0
     return isinstance(option, str | int | np.generic | type | np.dtype | None) or type(option).__name__ == "dtype"
 
 
@@ -109,14 +111,20 @@ class Resolver:
             variant = variant_of(formula, pattern, values, precision == "high")
             if is_fixed and not variant.vectors:
                 pattern.variants[key] = variant
-        frontend, ready = pattern.frontend, values
+        frontend, ready, sources = pattern.frontend, values, sources_of(pattern, variant)
+        for position, _ in variant.updates if updating else ():
+            if not hasattr(value := values[k := sources[position]], "shape") or isinstance(value, np.generic):
+                raise TypeError(
+                    f"{formula.name}: {formula.names[k]} is updated in place, so it must be an array, "
+                    f"got {type(value).__name__}"
+                )
         if variant.vectors:
             frontend, args = self._with_entries(pattern, variant, values)
         else:
             if pattern.numbers or pattern.foreign:
                 ready = adopted(formula, pattern, values, self._names(values))
             args = [ready[k] for k in pattern.runtime]
-        op, sources = with_updates(variant.op, variant.updates if updating else ()), sources_of(pattern, variant)
+        op = with_updates(variant.op, variant.updates if updating else ())
         channelwise = tuple(k for k, at in enumerate(sources) if at in pattern.channelwise and not _is_number(args[k]))
         seeded = bool(variant.draws) and is_seeded(variant, frontend, args)
         if seeded or is_shape_aware(op):

@@ -63,6 +63,9 @@ class Effects(NamedTuple):
     def run(self, given: Sequence[Any], out: Sequence[Any] = (), save: str | None = None, inplace: bool = False) -> Any:
         """The formula's results. Nothing is updated unless all else has succeeded."""
         frontend, op, args, updates = self.frontend, self.op, list(given), self.variant.updates
+        if len({id(given[position]) for position, _ in updates}) < len(updates):
+            names = " and ".join(op.names[position] for position, _ in updates)
+            raise ValueError(f"{op.name}: {names} are updated in place, so each must be an array of its own")
         for position, _ in updates:  # autodiff may keep what the op is given
             args[position] = frontend.before_update(given[position], f"{op.name}: {op.names[position]}")
         if self.variant.draws:

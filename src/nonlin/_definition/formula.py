@@ -92,6 +92,10 @@ def _captures(op: Op) -> bool:
     return not set(op.inputs).issuperset(expr for expr in topological(op.outputs) if expr.op in ("var", "uniform"))
 
 
+def _is_ambiguous(value: Any) -> bool:
+    return any(map(_is_ambiguous, value)) if isinstance(value, tuple) else isinstance(value, bool | float)
+
+
 def _explained(error: Exception) -> str | None:
     """What went wrong in a formula and what to write instead, if the error is one of tracing."""
     if isinstance(error, FormulaError):
@@ -185,7 +189,7 @@ class Formula:
         """`selectors` has a value for each argument: the value itself, or RUNTIME. Of the call's `values`, by default
         the defaults and examples, only the lengths of those that the formula indexes matter."""
         values = self.bind((), self.examples) if values is None else values
-        key, found = self._known((*selectors, high), values)
+        key, found = self._known(self._key(selectors, high), values)
         if found is None:
             if high:
                 plain = self.variant(selectors, False, values)
@@ -200,7 +204,7 @@ class Formula:
 
     def nested(self, selectors: tuple[Any, ...], values: Sequence[Any]) -> Variant:
         """For a call inside another formula, whose arguments this one may capture and may have the names of."""
-        if (found := self._known((*selectors, False), values)[1]) is not None:
+        if (found := self._known(self._key(selectors, False), values)[1]) is not None:
             return found
         apart = self._trace(selectors, values, f"[{next(_nested)}]")
         lengths = [range(dict(apart.vectors).get(position, 0)) for position in range(len(values))]
@@ -217,6 +221,11 @@ class Formula:
         marks = topological(variant.op.outputs)
         weights = [each.args[0] for each in marks if each.op == "per_channel" or (each.op == "shaped" and each.attr[2])]
         return [*(self.names[position] for position, _ in variant.vectors), *map(label, variables(weights))]
+
+    def _key(self, selectors: tuple[Any, ...], high: bool) -> tuple[Any, ...]:
+        """1, 1.0 and True are equal, and so are the two zeros, but a formula can tell them apart."""
+        static = [selectors[self._positions[name]] for name in self.static]
+        return (*selectors, high, *map(repr, filter(_is_ambiguous, static)))
 
     def _known(self, key: tuple[Any, ...], values: Sequence[Any]) -> tuple[tuple[Any, ...], Variant | None]:
         """Only a trace can tell which lengths matter. Where they are not its own, they lengthen the key."""

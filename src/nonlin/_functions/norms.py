@@ -75,6 +75,8 @@ def group_norm(
 
     Wu and He, "Group Normalization", 2018.
     """
+    if num_groups is None:
+        raise TypeError("group_norm: num_groups must be an integer, got None")
     x, (weight, bias) = _channels(x, weight=weight, bias=bias)
     mean, variance = _moments(x, (1, ...), num_groups)
     return _affine(x - mean, variance, eps, weight, bias)

@@ -2,6 +2,7 @@
 
 from nonlin import math as m
 from nonlin._definition import activation
+from nonlin._ir.expr import real
 from nonlin._ir.reductions import drawn_like
 from nonlin.math import Expr, Real
 
@@ -15,4 +16,4 @@ def dropout(x: Expr, p: Real = 0.5, training: bool = True, inplace: bool = False
     m.require((p >= 0) & (p <= 1), "p must be between 0 and 1")
     if not training:
         return x
-    return m.where(drawn_like(m.uniform(0, 1), x) < p, 0, x * (1 / (1 - p)))
+    return m.where(drawn_like(m.uniform(0, 1), x) < p, 0, x * (1 / (1 - real(p))))

@@ -72,11 +72,17 @@ class Aliasing:
         ]
 
     def _match(self, k: int, other: int) -> bool:
-        """Of the stages of an op with a frame, only that of the largest first result waits for all readers."""
+        """With a frame the two have to run along the same loops. Of several results, only the first waits for all
+        readers, and only if it is large."""
         a, b, frame = self._operands[k], self._operands[other], self._op.frame
-        if frame and len(frame.outputs) > 1 and (k > len(frame.inputs) or frame.is_small(span_of(frame.outputs[0]))):
+        if other >= len(self._op.inputs):
             return False
-        return other < len(self._op.inputs) and a[:2] == b[:2] and _steps(a) == _steps(b)
+        if frame:
+            view = frame.outputs[k - len(frame.inputs)]
+            is_early = len(frame.outputs) > 1 and (k > len(frame.inputs) or frame.is_small(span_of(view)))
+            if is_early or view != frame.inputs[other]:
+                return False
+        return a[:2] == b[:2] and _steps(a) == _steps(b)
 
     def check(self, addresses: Sequence[Any]) -> None:
         """An input without data has address 0."""

@@ -66,6 +66,12 @@ def is_shape_aware(op: Op) -> bool:
     return any(expr.op in SHAPE_AWARE for expr in topological(op.outputs))
 
 
+@derived
+def has_own_shapes(op: Op) -> bool:
+    """Otherwise it is element-wise, dropout aside, and each result has the shape of all its arguments."""
+    return any(expr.op in SHAPE_AWARE and expr.op != "drawn_like" for expr in topological(op.outputs))
+
+
 class _Inference:
     def __init__(self, op: Op, shapes: Sequence[Sequence[Any]], is_one: Callable[[Any], bool]) -> None:
         self.op, self.draws = op, op.inputs[len(shapes) :]
@@ -95,8 +101,17 @@ class _Inference:
             elif expr not in self.shapes:
                 self.shapes[expr] = self.shape(expr, [self.shapes[arg] for arg in expr.args])
         self.results = [self.shapes[output] for output in self.op.outputs]
-        if not is_shape_aware(self.op):  # each result of an element-wise formula has the shape of all its arguments
-            self.results = [self.broadcast([self.shapes[leaf] for leaf in self.op.inputs])] * len(self.results)
+        if not has_own_shapes(self.op):  # what is read may run along the channels, so it counts through the results
+            unread = [self.shapes[leaf] for leaf in self.op.inputs if leaf not in {*order}]
+            self.results = [self.broadcast([*self.results, *unread])] * len(self.results)
+        for result, position in zip(self.results, self.op.like, strict=True):
+            if position is not None and sum(map(bool, result)) > sum(
+                map(bool, own := self.shapes[self.op.inputs[position]])
+            ):
+                wanted = tuple(size for size in _sizes(result) if _differ(size, 1))
+                raise self.error(
+                    f"{self.op.names[position]} is updated in place, so it must have shape {wanted}, got {_sizes(own)}"
+                )
         for shape in self.shapes.values():
             if len({axis.root for axis in shape if axis}) < sum(map(bool, shape)):
                 raise self.error(
@@ -235,7 +250,8 @@ class _Numbering:
 
 
 def _drawn(numbering: _Numbering, frame: Frame, seeding: Seeding) -> Mapping[Expr, Expr]:
-    """Elements are numbered in the memory order of the largest input, in which a kernel walks them."""
+    """Elements are numbered in the memory order of the largest input, in which a kernel walks them. The bounds are
+    halved, since their distance may overflow."""
     bulk = frame.inputs[frame.bulk]
     order = [
         *sorted(set(range(frame.rank)) - span_of(bulk)),
@@ -245,7 +261,7 @@ def _drawn(numbering: _Numbering, frame: Frame, seeding: Seeding) -> Mapping[Exp
     for stream, (draw, (low, high)) in enumerate(zip(numbering.inference.draws, seeding.bounds, strict=True)):
         span = span_of(numbering.view(numbering.inference.shapes[draw]))
         unit = reductions.loop_random(SEED, stream, filter(span.__contains__, order))
-        drawn[draw] = unit if (low.attr, high.attr) == (0, 1) else low + (high - low) * unit
+        drawn[draw] = unit if (low.attr, high.attr) == (0, 1) else 2 * (low / 2 + (high / 2 - low / 2) * unit)
     return drawn
 
 
