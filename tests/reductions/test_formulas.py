@@ -68,6 +68,8 @@ def test_nothing_in_a_branch_that_is_not_taken_reaches_a_gradient():
     x, w = np.array([[3, 4], [0, 0], [np.nan, 1]]), np.array([1.0, 2.0])
     dx, dw = f.grad(np.ones((3, 2)), x, w, wrt=("x", "w"))
     assert np.allclose(dx, [[-0.064, 0.048], [0, 0], [0, 0]]) and np.allclose(dw, [0.6, 0.8])
+    f = nonlin.activation(lambda x: m.where(x > 0, x * m.rsqrt(m.sum(x * x, 1)), 0))
+    assert np.allclose(f.grad(np.ones((2, 2)), x[:2]), [[0.032, -0.024], [0, 0]])
 
 
 @pytest.mark.long

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from nonlin._ir import primitives
 from nonlin._ir.derivative import cleared, derivative, differentiated_arguments, product, split_flat, total
-from nonlin._ir.expr import MINUS_ONE, ONE, TRUE, ZERO, Expr, select
+from nonlin._ir.expr import FALSE, MINUS_ONE, ONE, TRUE, ZERO, Expr, select
 from nonlin._ir.reductions import FOLDS, loop_count, loop_max, loop_sum
 from nonlin._ir.walk import evaluated_arguments, topological
 from nonlin._kernels.frames import Span, Spans
@@ -87,11 +87,16 @@ class Linear:
         """Those of the leaves, from (a root, its gradient). With `zeros_win` a gradient of 0 may mean that a value is
         not used, so no slope can make a NaN of it."""
         terms, gradients = defaultdict[Expr, list[Expr]](list), defaultdict(lambda: ZERO)
+        masked = set[Expr]()  # statistics whose gradient is a sum that may have only flat pieces in it
 
-        def weighted(slope: Expr, g: Expr) -> Expr:
+        def weighted(expr: Expr, slope: Expr, g: Expr) -> Expr:
             if slope.op == "mul" and slope.args[0].op == "const" and self.spans[g] < self.spans[slope]:
                 slope, g = slope.args[1], product(slope.args[0], g)  # once for a row
-            return cleared(product(slope, g), g == 0) if zeros_win and slope.op != "const" else product(slope, g)
+            wins = zeros_win or (expr in masked and self.spans[slope] <= self.spans[expr])
+            if not wins or slope.op == "const":
+                return product(slope, g)
+            flat, live = split_flat(product(slope, g))
+            return select(flat, 0, cleared(live, g == 0))
 
         for root, g in flows:
             terms[root].append(self._sum(g, self.spans[g] - self.spans[root]))
@@ -100,8 +105,10 @@ class Linear:
             spread = self.spans[expr] | loops_of(expr)
             for below, slope in links:
                 loops = spread - self.spans[below]
-                whole = self._sum(weighted(slope, gradients[expr]), loops)
-                apart = self._summed([weighted(slope, term) for term in terms[expr]], loops) if loops else whole
+                whole = self._sum(flow := weighted(expr, slope, gradients[expr]), loops)
+                apart = self._summed([weighted(expr, slope, term) for term in terms[expr]], loops) if loops else whole
+                if (loops and split_flat(flow)[0] is not FALSE) or (expr in masked and not loops_of(expr)):
+                    masked.add(below)
                 terms[below].append(min(whole, apart, key=self._depth))
         return gradients
 
@@ -121,6 +128,10 @@ class Linear:
         flat, live = split_flat(term)
         if not loops or flat is TRUE:
             return term
+        reasons = [each for each in topological([flat], _alternatives) if not _alternatives(each)]
+        if rows := [each for each in reasons if each is not FALSE and self.spans[each].isdisjoint(loops)]:
+            rest = reduce(Expr.__or__, (each for each in reasons if each not in {*rows}), FALSE)
+            return select(reduce(Expr.__or__, rows), 0, self._sum(select(rest, 0, live), loops))  # it stays flat
         inner = loops
         for factor in topological([live], _factors):
             inner = inner - self.spans[factor] or inner
@@ -166,6 +177,10 @@ def _plus(a: Expr, b: Expr) -> Expr:
         if term.op == "mul" and rest is not ZERO:
             return primitives.fma(term.args[0], term.args[1], rest)
     return total(a, b)
+
+
+def _alternatives(condition: Expr) -> Sequence[Expr]:
+    return condition.args if condition.op == "or" else ()
 
 
 def _factors(expr: Expr) -> Sequence[Expr]:
