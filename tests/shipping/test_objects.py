@@ -71,7 +71,8 @@ def test_the_search_finds_a_helper(spec):
 def check_objects(spec, everything):
     target = target_for(*spec)
     texts = texts_for(target, [call for _, call in fingerprint.calls(everything)])
-    assert all(any(f"@{name}(" in text for text in texts) for name in ("kernel", "walk", "enter", "launch", "serve"))
+    names = "kernel", "walk", "enter", "launch", "serve", "run_blocks"
+    assert all(any(f"@{name}(" in text for text in texts) for name in names)
     for text in dict.fromkeys(texts):
         assert not (found := undefined_symbols(jit.object_file(text, target))), found
 

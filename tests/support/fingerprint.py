@@ -88,6 +88,35 @@ def _layout_calls(dtype):
     yield "sum across rows", partial(slopes, g, x, ordinary((1021,), dtype))
 
 
+@nonlin.activation
+def _normed(x, w):
+    return nonlin.silu(nonlin.group_norm(x, 2, w, w))
+
+
+def _dropped(x):
+    np.random.seed(0)
+    return nonlin.dropout(x, 0.3)
+
+
+def _reduction_calls(dtype, everything):
+    """In blocks and over whole arrays, along rows and across them. Lengths are no multiples of any vector's."""
+    for shape in [(6, 38, 1021), (1, 4, 70_001), (301, 4, 5)] if everything else [(6, 38, 1021)]:
+        x, g, w = ordinary(shape, dtype), ordinary(shape, dtype, 1), ordinary(shape[1:2], np.dtype("f4"))
+        yield f"softmax {shape}", partial(nonlin.softmax, x)
+        yield f"group_norm's gradients {shape}", partial(_normed.grad, g, x, w, wrt=("x", "w"))
+        yield f"dropout {shape}", partial(_dropped, x)
+        if everything:
+            last = x.swapaxes(1, 2).copy().swapaxes(1, 2)
+            yield f"log_softmax across rows {shape}", partial(nonlin.log_softmax, x, 1)
+            yield f"group_norm with channels last {shape}", partial(_normed, last, w)
+            yield f"batch_norm's gradient {shape}", partial(nonlin.batch_norm.grad, g, last, None, None, w, w, True)
+            row = ordinary(shape[2:], dtype, 2)
+            yield (
+                f"layer_norm's gradients {shape}",
+                partial(nonlin.layer_norm.grad, g, x, shape[2], row, wrt=("x", "weight")),
+            )
+
+
 def calls(everything):
     """(name, call). The sample has each dtype, each kind of walk and the longest programs."""
     for k, case in enumerate(case for case in CASES if everything or case.name in _SAMPLE):
@@ -99,7 +128,8 @@ def calls(everything):
             yield f"{case} {dtype} high", partial(case.evaluate, whole_line(dtype), precision="high")
     for dtype in DTYPES if everything else DTYPES[2:3]:
         yield f"every primitive {dtype}", partial(every_primitive, whole_line(dtype))
-        yield from ((f"{name} {dtype}", call) for name, call in _layout_calls(dtype))
+        for name, call in (*_layout_calls(dtype), *_reduction_calls(dtype, everything)):
+            yield f"{name} {dtype}", call
     for name in ("int8", "uint8", "int16", "uint32", "int64", "uint64") if everything else ("int8", "uint64"):
         yield f"clamp {name}", partial(nonlin.hardtanh, _words(67, 2).view(name), -3.5, 1e18)
         yield f"widen {name}", partial(nonlin.softshrink, _words(67, 2).view(name))

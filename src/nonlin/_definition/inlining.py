@@ -10,7 +10,7 @@ from nonlin._frontends.base import Frontend
 from nonlin._ir import primitives, tracing
 from nonlin._ir.expr import Expr, covering, real
 from nonlin._ir.walk import evaluated_arguments, inputs_of, substitute, topological
-from nonlin._kernels.framing import is_shape_aware
+from nonlin._kernels.framing import has_own_shapes
 from nonlin._kernels.fusion import applied
 from nonlin._kernels.op import Op, derived
 
@@ -33,7 +33,7 @@ def inlined(formula: Formula, variant: Variant, args: Sequence[Any]) -> list[Exp
         tracing.update(given[op.inputs[position]], *substitute([value], given))
     for requirement in requirements:
         tracing.require(*requirement)
-    operands = () if is_shape_aware(op) else [given[each] for each in op.inputs[: len(args)]]
+    operands = () if has_own_shapes(op) else [given[each] for each in op.inputs[: len(args)]]
     for index, result in enumerate(results):
         results[index] = covering(result if index in op.reals else result.args[0] != 0, *operands)
         if index not in op.reals:

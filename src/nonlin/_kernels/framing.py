@@ -57,6 +57,11 @@ def _sizes(shape: _Shape) -> tuple[Any, ...]:
     return tuple(1 if axis is None else axis.root.size for axis in shape)
 
 
+def _is_void(shape: _Shape) -> bool:
+    """PyTorch's batch_norm takes the shape (0,) for no samples of no channels."""
+    return len(shape) == 1 and bool(_sizes(shape)[0] == 0)
+
+
 def _differ(a: Any, b: Any) -> bool:
     return a is not None and b is not None and bool(a != b)
 
@@ -69,7 +74,9 @@ def is_shape_aware(op: Op) -> bool:
 @derived
 def has_own_shapes(op: Op) -> bool:
     """Otherwise it is element-wise, dropout aside, and each result has the shape of all its arguments."""
-    return any(expr.op in SHAPE_AWARE and expr.op != "drawn_like" for expr in topological(op.outputs))
+    return any(
+        expr.op in SHAPE_AWARE and expr.op not in ("drawn_like", "broadcast") for expr in topological(op.outputs)
+    )
 
 
 class _Inference:
@@ -174,7 +181,7 @@ class _Inference:
         rank, onward = len(shape), dims[-1] == ONWARD
         named, reach = dims[: len(dims) - onward], max(rank, 1)
         for k, dim in enumerate(named):
-            if not -reach <= dim < reach and not (onward and k == len(named) - 1 and dim == rank):
+            if not -reach <= dim < reach and not (onward and k == len(named) - 1 and (dim == rank or _is_void(shape))):
                 raise self.error(
                     f"dim must be from {-reach} to {reach - 1} for shape {_sizes(shape)}, got {dim}", AxisError
                 )
@@ -204,12 +211,14 @@ class _Inference:
             at = pattern.index(ONWARD)
             pattern[at : at + 1] = [None] * (len(sizes) - len(pattern) + 1)
         fits = ONWARD not in pattern and len(pattern) == len(sizes) and not any(map(_differ, pattern, sizes))
-        if not (fits or (or_number and not sizes)):
+        if not (fits or (or_number and not sizes) or (wanted == (None, None, ONWARD) and _is_void(shape))):
             spelled = str(tuple(wanted)).replace("None", "any").replace("'", "")
             raise self.error(f"{name} must have shape {spelled}, got shape {sizes}")
 
     def along_channels(self, values: _Shape, x: _Shape, name: str | None = None) -> _Shape:
         """Without a name this is prelu's rule, by which one value serves all channels."""
+        if name is not None and _is_void(x):
+            return self.broadcast([x, values])
         channels = x[1:2] or (None,)
         if name is not None or values[0]:
             self.check_shape(values, name or values[0].owner, _sizes(channels), True)  # type: ignore[union-attr]
