@@ -16,7 +16,7 @@ from nonlin._ir import primitives
 from nonlin._ir.derivative import cleared, derivative, differentiated_arguments, product, split_flat, total
 from nonlin._ir.expr import FALSE, MINUS_ONE, ONE, TRUE, ZERO, Expr, select
 from nonlin._ir.reductions import FOLDS, loop_count, loop_max, loop_sum
-from nonlin._ir.walk import evaluated_arguments, topological
+from nonlin._ir.walk import evaluated_arguments, inputs_of, topological
 from nonlin._kernels.frames import Span, Spans
 
 
@@ -87,12 +87,12 @@ class Linear:
         """Those of the leaves, from (a root, its gradient). With `zeros_win` a gradient of 0 may mean that a value is
         not used, so no slope can make a NaN of it."""
         terms, gradients = defaultdict[Expr, list[Expr]](list), defaultdict(lambda: ZERO)
-        masked = set[Expr]()  # statistics whose gradient is a sum that may have only flat pieces in it
+        summed = set[Expr]()  # statistics, whose gradient may be a sum of nothing, or of flat pieces alone
 
         def weighted(expr: Expr, slope: Expr, g: Expr) -> Expr:
             if slope.op == "mul" and slope.args[0].op == "const" and self.spans[g] < self.spans[slope]:
                 slope, g = slope.args[1], product(slope.args[0], g)  # once for a row
-            wins = zeros_win or (expr in masked and self.spans[slope] <= self.spans[expr])
+            wins = zeros_win or (expr in summed and self.spans[slope] <= self.spans[expr] and inputs_of([slope]))
             if not wins or slope.op == "const":
                 return product(slope, g)
             flat, live = split_flat(product(slope, g))
@@ -105,10 +105,10 @@ class Linear:
             spread = self.spans[expr] | loops_of(expr)
             for below, slope in links:
                 loops = spread - self.spans[below]
-                whole = self._sum(flow := weighted(expr, slope, gradients[expr]), loops)
+                whole = self._sum(weighted(expr, slope, gradients[expr]), loops)
                 apart = self._summed([weighted(expr, slope, term) for term in terms[expr]], loops) if loops else whole
-                if (loops and split_flat(flow)[0] is not FALSE) or (expr in masked and not loops_of(expr)):
-                    masked.add(below)
+                if loops or (expr in summed and not loops_of(expr)):
+                    summed.add(below)
                 terms[below].append(min(whole, apart, key=self._depth))
         return gradients
 
