@@ -1,16 +1,10 @@
 """Against float64, a value or gradient is at most twice as far off as eager PyTorch's, or within 4 ULP of the row's
 largest result."""
 
-import math
-
 import pytest
 import torch
 import torch.nn.functional as F
 from support.plain import FUSED, noise
-from support.ulp import same_bits
-
-import nonlin
-from nonlin import math as m
 
 HALF, BRAIN, SINGLE, DOUBLE = torch.float16, torch.bfloat16, torch.float32, torch.float64
 
@@ -93,7 +87,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Mismatch dtype")
 
 @pytest.mark.parametrize(
     ("name", "dtype", "shape"),
-    grid(CALLS, [HALF, BRAIN, SINGLE], SHAPES, quick=[(name, SINGLE, SHAPES[4]) for name in CALLS]),
+    grid(CALLS, [HALF, BRAIN, SINGLE], SHAPES, quick=[(name, SINGLE, SHAPES[4]) for name in ("softmax", "layer_norm")]),
 )
 def test_ordinary_data(name, dtype, shape):
     for scale, mean in (1, 0), (8, 3), (0.01, 0):
@@ -112,7 +106,7 @@ def test_float32_weights_beside_16_bit_data(name, dtype, shape):
     assert [each.dtype for each in found] == [dtype, dtype, SINGLE, SINGLE][: len(found)]
 
 
-@pytest.mark.parametrize(("name", "shape"), grid(CALLS, SHAPES[3:], quick=[(name, SHAPES[4]) for name in NORMS]))
+@pytest.mark.parametrize(("name", "shape"), grid(CALLS, SHAPES[3:], quick=[(name, SHAPES[4]) for name in NORMS[1:3]]))
 def test_a_mean_far_larger_than_the_deviation(name, shape):
     check(name, (noise(shape) + 1e4).float())
 

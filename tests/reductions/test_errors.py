@@ -28,7 +28,8 @@ BAD = [
     (layer_norm, {"x": [(2, 3, 4)]}, ValueError, r"x must have shape \(\.\.\., 3\)"),
     (layer_norm, {"bias": [(1,)]}, ValueError, r"bias must have shape \(3,\)"),
     (layer_norm, {"weight": [(1, 3)]}, ValueError, r"weight must have shape \(3,\)"),
-    *((layer_norm, {"normalized_shape": each}, TypeError, "normalized_shape must be an integer") for each in (None, (), 3.0)),
+    *((layer_norm, {"normalized_shape": each}, TypeError, "normalized_shape must be an integer")
+      for each in (None, (), 3.0)),
     *((group_norm, {"num_groups": count}, ValueError, "the number of groups must divide") for count in (3, 8, 0, -2)),
     *((group_norm, {"num_groups": count}, TypeError, ".*groups must be an integer") for count in (None, 2.0, True)),
     (group_norm, {"x": [(2, 5, 3)], "weight": [(5,)], "bias": [(5,)]}, ValueError, "the number of groups must divide"),
@@ -40,7 +41,7 @@ BAD = [
     (batch_norm, {"running_var": None}, ValueError, "running_mean and running_var must both be given"),
     (batch_norm, {"running_var": [()]}, ValueError, r"running_var is updated in place, so it must have shape \(4,\)"),
     (batch_norm, {"momentum": [(3, 1, 1)]}, ValueError, "running_mean is updated in place, so it must have shape"),
-    *((batch_norm, {"running_var": each}, TypeError, "running_var is updated in place") for each in (1.0, (1, 1, 1, 1))),
+    *((batch_norm, {"running_var": each}, TypeError, "running_var is updated in place") for each in (1.0, (1,) * 4)),
     (batch_norm, {"momentum": None}, TypeError, "momentum must be a number"),
     *((dropout, {"p": p}, ValueError, "p must be between 0 and 1") for p in (-0.1, 1.1, np.nan)),
 ]  # fmt: skip

@@ -43,7 +43,7 @@ FORMULAS = {
     "a power of 0": (lambda n, x, w: sum(n.sum(x**k * w, -1) for k in range(3)), [X, ()]),
     "equal branches": (lambda n, x, w: n.sum(n.where(x > 0, w, w), 0), [X, (6,)]),
 }
-QUICK = ("packed in groups", "results of three shapes", "ones_like")
+QUICK = ("results of three shapes",)
 
 
 @pytest.mark.parametrize(

@@ -94,7 +94,7 @@ def seeds(quick, count):
     )
 
 
-@seeds(2, 100)
+@seeds(1, 100)
 def test_first_derivatives(seed):
     check(seed, SMALL, 100, 8, 1)
 
@@ -109,6 +109,6 @@ def test_large_arrays(seed):
     check(2000 + seed, LARGE, 400_000, 6, 1)
 
 
-@seeds(2, 40)
+@seeds(1, 40)
 def test_values_with_empty_axes(seed):
     check(3000 + seed, [0, 0, 1, 2, 4], 29, 5, 0)

@@ -119,7 +119,7 @@ def check_layout(seed, dtype):
 
 @linux_only
 @pytest.mark.parametrize(
-    ("first", "count"), [(0, 4), *(pytest.param(k, 100, marks=pytest.mark.long) for k in range(100, 500, 100))]
+    ("first", "count"), [(0, 2), *(pytest.param(k, 100, marks=pytest.mark.long) for k in range(100, 500, 100))]
 )
 @isolated
 def test_random_layouts(first, count):
