@@ -81,6 +81,12 @@ def test_show_compiles_for_a_gpu_that_is_absent(nonlin_says):
     assert ".target sm_90" in nonlin_says("show leaky_relu --backward --target sm_90")
 
 
+@pytest.mark.long
+def test_show_compiles_reductions_for_a_gpu(nonlin_says):
+    optional.triton()
+    assert ".target sm_90" in nonlin_says("show layer_norm --backward --target sm_90 --set normalized_shape=1024")
+
+
 def test_plot_writes_a_picture(nonlin_says, tmp_path):
     import_module("matplotlib").use("agg")
     assert nonlin_says("plot relu my_activations:naive --set beta=2") == "wrote relu-naive.png\n"
@@ -115,4 +121,5 @@ def test_the_commands_on_functions_with_reductions(nonlin_says):
     assert "s0 = sum(x * x, over j)" in stages and "# stage 2, in float64, for each i\n" in stages
     assert "shift_left" in nonlin_says("show softmax --format lowered")
     assert "fmla" in nonlin_says("show layer_norm --target neon --dtype bfloat16")
+    assert "tl.store(" in nonlin_says("show dropout --backward --format triton")
     assert "no curve to plot" in nonlin_says("plot softmax", status=2)

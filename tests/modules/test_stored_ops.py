@@ -106,6 +106,8 @@ WITH_SHAPES = [
     (("mul", [("shaped", [C], ("c", ("...", 3), False)), A], None), lambda a, b, c: a * c),
     (("mul", [("per_channel", [B, A], "b"), A], None), lambda a, b, c: a * b[:, None]),
     (("plural", [A, ("count", [A], ((0,), None))], "a message"), lambda a, b, c: a),
+    (("mul", [("unsqueezed", [B], (-1,)), A], None), lambda a, b, c: a * b[:, None]),
+    (("broadcast", [C, A], None), lambda a, b, c: np.broadcast_to(c, a.shape)),
     (("drawn_like", [SQUARE, A], None), lambda a, b, c: a * a),
 ]
 

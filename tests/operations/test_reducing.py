@@ -80,6 +80,7 @@ SHAPELESS = [
     lambda x, w: (x**0 * w).sum(0) + (x.pow(0) * w).sum(),
     lambda x, w: torch.where(x > 0, w, w).sum(0),
     lambda x, w: w.expand_as(x).sum(0),
+    lambda x, w: torch.where(x > 0, w * w.sigmoid(), F.silu(w)).sum(0),
     lambda x, w: x.sum(-1, keepdim=True).expand_as(x),
     lambda x, w: torch.where((w > 0).expand_as(x), w, 1.0).sum(0),
     lambda x, w: torch.where(torch.ones_like(x, dtype=torch.bool), w, 1.0).sum(0),
@@ -106,6 +107,13 @@ def test_nonlins_own_simplifications_keep_shapes():
         with using("portable"):
             got = formula(lambda x, w, f=f: m.sum(f(x, w), 0), 2)(X, W)
         np.testing.assert_allclose(got, np.broadcast_to(6 * W, (1, 4, 5)), strict=True)
+
+
+def test_a_constant_argument_of_an_inner_formula_loses_no_shape():
+    inner = nonlin.activation(lambda x, w, p: m.sum(m.where(p > 0, w, x), 0))
+    with using("portable"):
+        got = nonlin.activation(lambda x, w: inner(x, w, 1))(X, W)
+    np.testing.assert_allclose(got, np.broadcast_to(3 * W, (1, 4, 5)), strict=True)
 
 
 @pytest.mark.parametrize(
@@ -222,7 +230,7 @@ HOMES = {"": table.SHAPED_FUNCTIONS | {"max": None, "min": None}, "special": tab
          "nn.functional": table.SHAPED_FUNCTIONS | table.FUNCTIONAL, "linalg": table.LINALG}  # fmt: skip
 # Their streams differ, and numel has no OpInfo.
 NAMES = sorted({name for names in HOMES.values() for name in names} - {"dropout", "numel"})
-REFUSED = "no matrix norms|order of a norm|does not update its running"
+REFUSED = "no matrix norms|order of a norm"
 
 
 def functions_and_samples(name, dtype):

@@ -1,20 +1,25 @@
 """What `nonlin show` prints of a formula with reductions, for contiguous arguments of shapes that suit it."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from nonlin._backends.cpu.ports import Port
+from nonlin._backends.gpu.listing import machine_code
+from nonlin._backends.gpu.plan import plan_for
 from nonlin._checking.shapes import Shaped
 from nonlin._ir.expr import Expr, node, variable
 from nonlin._ir.reductions import loop_count, loop_random
 from nonlin._ir.text import SHOWN_MARKS, inline, listing, loop_names
 from nonlin._ir.walk import substitute, transform, values_only
-from nonlin._kernels.dtypes import BOOL, FLOAT64, DType, compute_type
+from nonlin._kernels.dtypes import BOOL, BY_NAME, FLOAT64, DType, compute_type
 from nonlin._kernels.frames import View, shape_in
+from nonlin._kernels.framing import SEED
 from nonlin._kernels.layout import NUMBER, Operand, dense
 from nonlin._kernels.op import Op, parts, vjp
+from nonlin._kernels.placement import Placement
 from nonlin._kernels.program import program_for
-from nonlin._kernels.stages import Array, Options, Stage, stages
+from nonlin._kernels.stages import Array, Stage
 
 
 def result_names(op: Op) -> list[str]:
@@ -36,6 +41,14 @@ def expression(op: Op) -> str:
 
     values = values_only(transform([part for output in op.outputs for part in parts(output)], visit))
     return listing(dict(zip(result_names(op), values, strict=True)))
+
+
+def _written(stage: Stage, array: Array, dtype: DType) -> Port:
+    if array.fold is None:
+        return Port(dtype)
+    is_uniform = max(stage.span) not in array.span
+    is_rough = array.rough and is_uniform and dtype is not FLOAT64
+    return Port(dtype, is_uniform, fold="largest" if array.fold == "loop_max" else "rough" if is_rough else "sum")
 
 
 def _axes(view: View) -> str:
@@ -62,14 +75,14 @@ class Stages:
         shapes = [*shaped.shapes.values()]
         sizes = self._frame.sizes([*shaped.halved(), *[()] * (len(views) - len(shapes))])
         shapes += [shape_in(view, sizes) for view in views[len(shapes) :]]
-        return [
+        operands = [
             dense(BOOL if k in op.booleans else self._dtype, shape, range(len(shape))) if shape else NUMBER
             for k, shape in enumerate(shapes)
         ]
+        return [Operand(BY_NAME["int64"]) if leaf is SEED else operands[k] for k, leaf in enumerate(op.inputs)]
 
     def _stages(self) -> Sequence[Stage]:
-        wide = tuple(k for k, each in enumerate(self.operands()) if each.dtype is FLOAT64)
-        return stages(self.op, self._compute, wide, Options())
+        return Placement(self.op, self.operands(), (), 0).stages()
 
     def _name(self, array: Array) -> str:
         match array.role:
@@ -108,5 +121,12 @@ class Stages:
                 continue
             types = tuple(self._dtype if each.role == "result" else compute for each in stage.writes)
             program = program_for(stage.op, self._dtype, types)
-            reads, writes = [self._port(each, stage) for each in stage.reads], [*map(Port, types)]
+            reads = [self._port(each, stage) for each in stage.reads]
+            writes = [*map(partial(_written, stage), stage.writes, types)]
             yield self._listing(stage, program.general) if form == "lowered" else kernel(program, reads, writes)
+
+    def launches(self, target: str | None) -> Iterator[str]:
+        """Each kernel for a GPU: in Triton, or compiled for a `target`."""
+        for number, launch in enumerate(plan_for(self.op, self.operands()).launches, 1):
+            yield f"\n# launch {number}"
+            yield launch.source.text if target is None else machine_code(launch, target)

@@ -78,7 +78,7 @@ def _with_reductions(formula: Formula, args: argparse.Namespace, stage: str) -> 
     if stage == "expression":
         return f"{staged.legend}\n{expression(staged.op)}"
     if stage == "triton" or (stage == "assembly" and args.target in _GPUS):
-        raise ValueError(f"{formula.name} has reductions, for which show prints no GPU kernels")
+        return "\n".join([staged.legend, *staged.launches(None if stage == "triton" else args.target)])
     return "\n".join([staged.legend, *staged.texts(stage, partial(_kernel, stage=stage, name=args.target))])
 
 

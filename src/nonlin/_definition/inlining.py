@@ -9,8 +9,8 @@ from nonlin._definition.formula import Formula, Variant
 from nonlin._frontends.base import Frontend
 from nonlin._ir import primitives, tracing
 from nonlin._ir.expr import Expr, covering, real
-from nonlin._ir.walk import evaluated_arguments, inputs_of, substitute, topological
-from nonlin._kernels.framing import has_own_shapes
+from nonlin._ir.walk import evaluated_arguments, inputs_of, rebuilt_whole, substitute, topological, transform
+from nonlin._kernels.framing import has_own_shapes, is_shape_aware
 from nonlin._kernels.fusion import applied
 from nonlin._kernels.op import Op, derived
 
@@ -29,6 +29,8 @@ def inlined(formula: Formula, variant: Variant, args: Sequence[Any]) -> list[Exp
     for draw, bounds in zip(op.inputs[len(given) :], variant.draws, strict=True):
         given[draw] = primitives.uniform(*substitute(bounds, given))
     results, requirements = applied(op, given)
+    if is_shape_aware(op):  # a constant may simplify away what gives a sum its terms
+        results = transform(op.outputs, lambda expr, args: given[expr] if expr in given else rebuilt_whole(expr, args))
     for position, value in variant.updates:
         tracing.update(given[op.inputs[position]], *substitute([value], given))
     for requirement in requirements:

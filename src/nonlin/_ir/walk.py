@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
-from nonlin._ir.expr import Expr, apply, node, select
+from nonlin._ir.expr import Expr, apply, covering, node, select
 
 T = TypeVar("T")
 Children = Callable[[Expr], Sequence[Expr]]
@@ -59,6 +59,11 @@ def rebuild(expr: Expr, args: Sequence[Expr]) -> Expr:
     if expr.op in ("from_output", "shortcut"):  # these mix conditions and reals
         return node(expr.op, tuple(args), expr.attr)
     return apply(expr.op, *args, attr=expr.attr)
+
+
+def rebuilt_whole(expr: Expr, args: Sequence[Expr]) -> Expr:
+    """As `rebuild`, and in a trace that keeps shapes with that of each argument."""
+    return covering(rebuild(expr, args), *args)
 
 
 def transform(

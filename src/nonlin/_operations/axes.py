@@ -12,6 +12,9 @@ class Sizes:
     def __init__(self, x: Expr) -> None:
         self._x = x
 
+    def __repr__(self) -> str:
+        return "x.shape"
+
     def __getitem__(self, index: Any) -> Any:
         if not isinstance(index, slice):
             return reduced("count", self._x, index)

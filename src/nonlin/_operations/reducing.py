@@ -190,10 +190,13 @@ def instance_norm(
 ) -> Any:  # fmt: skip
     if not use_input_stats:
         return batch_norm(x, running_mean, running_var, weight, bias, False, momentum, eps)
-    if running_mean is not None or running_var is not None:
-        raise FormulaError("a formula does not update its running statistics")
     x, dim = shaped(x, "x", (None, None, "...")), (2, ...)
     x = plural(x, reduced("count", x, dim), "instance_norm takes more than one value for each channel of a sample")
+    for name, running, new in (
+        ("running_mean", running_mean, m.mean(x, dim)), ("running_var", running_var, variance(x, dim, 1))
+    ):  # fmt: skip
+        if running is not None:
+            tracing.update(running, (1 - momentum) * per_channel(running, name, x) + momentum * m.mean(new, 0))
     scale = m.rsqrt(variance(x, dim, 0) + eps) * (1 if weight is None else per_channel(weight, "weight", x))
     y = (x - m.mean(x, dim)) * scale
     return y if bias is None else y + per_channel(bias, "bias", x)

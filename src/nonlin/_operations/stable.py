@@ -13,8 +13,9 @@ from nonlin import _activations as catalog
 from nonlin import math as m
 from nonlin._ir import primitives as p
 from nonlin._ir.expr import MINUS_ONE, ONE, Expr
+from nonlin._ir.reductions import SHAPE_AWARE
 from nonlin._ir.tracing import Trace, tracing
-from nonlin._ir.walk import rebuild, topological
+from nonlin._ir.walk import rebuilt_whole, topological
 from nonlin._operations.products import DEPTH, factored, factors, is_close, number, polynomial
 
 _UNIT = Fraction(1)
@@ -82,7 +83,7 @@ class _Rewriting:
             if scaled := self._logarithm(expr) or (split and self._product(expr, *split)):
                 self._scaled[expr], self.new[expr] = scaled, scaled[0] * scaled[1]
             else:
-                self.new[expr] = rebuild(expr, [self.new[arg] for arg in expr.args])
+                self.new[expr] = rebuilt_whole(expr, [self.new[arg] for arg in expr.args])
 
     # What a node is
 
@@ -236,7 +237,8 @@ def _is_sigmoid(step: _Step) -> bool:
 
 def stabilized(roots: Sequence[Expr], anchors: Collection[Expr]) -> list[Expr]:
     """`roots` in their stable forms. Only an exp, sigmoid, tanh, erf or Φ that is among `anchors` starts a rewrite."""
-    with tracing(Trace()):  # the catalog's functions declare their requirements to one
+    trace = Trace(keeps_shapes=any(expr.op in SHAPE_AWARE for expr in topological(roots)))
+    with tracing(trace):  # the catalog's functions declare their requirements to one
         rewriting = _Rewriting(roots, anchors)
         rewriting.run()
     return [rewriting.new[root] for root in roots]

@@ -53,5 +53,9 @@ def typical_launch(op: Op, dtype: DType, numbers: Sequence[int] | None = None) -
 
 def assembly(op: Op, dtype: DType, target: str, numbers: Sequence[int] | None = None) -> str:
     """The PTX or AMDGCN of `typical_launch`. A gradient op has no parameters, so pass its activation's as `numbers`."""
-    code = compile_for(typical_launch(op, dtype, numbers), target).asm
+    return machine_code(typical_launch(op, dtype, numbers), target)
+
+
+def machine_code(launch: Launch, target: str) -> str:
+    code = compile_for(launch, target).asm
     return _DEBUG.sub("", code["ptx" if "ptx" in code else "amdgcn"])
