@@ -116,3 +116,18 @@ def test_a_recipe_neither_updates_nor_draws(checkpointed):
     (plain, before), (again, after) = run(False), run(True)
     assert_close(again, plain, rtol=0, atol=0)
     assert checkpointed or after < before
+
+
+@long
+def test_each_output_has_a_recipe_that_leaves_out_what_it_does_not_read():
+    @nonlin.activation(inputs=2)
+    def block(x, r, w, p):
+        h = r + dropout(x, p)
+        return h, rms_norm(h, ROW, w)
+
+    def product(x, r, w, b):
+        return torch.mul(*block(x, r, w, torch.tensor(0.25)))
+
+    (plain, before), (again, after) = (through_a_layer(product, arguments(), on) for on in (False, True))
+    assert_close(again, plain, rtol=0, atol=0)
+    assert before - after == 2 * plain[0].nbytes

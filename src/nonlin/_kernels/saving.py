@@ -332,9 +332,11 @@ def repeats(op: Op, wrt: tuple[int, ...], scheme: Scheme) -> list[tuple[int, Op,
             [(leaf, None) for leaf in leaves.values()],
             outputs=(primitives.typed(y, own.name) if own and leaves else y,),
             like=(None,),
+            requirements=(),
             frame=frame and op.reframed([views[k] for k in known], [views[index]]),
         )
-        found.append((index, op if len(op.outputs) == 1 and not leaves else again, tuple(known)))
+        is_same = len(op.outputs) == 1 and not leaves and len(op.used) == len(op.inputs)  # which shares its kernels
+        found.append((index, op if is_same else again, tuple(known)))
     return found
 
 
