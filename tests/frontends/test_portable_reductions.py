@@ -95,6 +95,13 @@ def test_statistics_and_special_values(library, portably):
     assert_array_equal(call(centred, np.float32([1, np.inf])), [-np.inf, np.nan])
 
 
+def test_backward_sees_the_deviations_that_forward_saw():
+    rows, standard = far_from_zero()
+    x, weight = narrow(rows).requires_grad_(), narrow(np.ones(1000, np.float32)).requires_grad_()
+    (got,) = torch.autograd.grad(nonlin.layer_norm(x, 1000, weight), weight, torch.ones_like(x))
+    assert_allclose(got.inner, standard.sum(0), atol=2e-6)
+
+
 def test_channels_last_stays():
     x, w, _ = map(torch.from_numpy, arguments())
     x = x.contiguous(memory_format=torch.channels_last)

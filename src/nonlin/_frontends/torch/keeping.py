@@ -8,7 +8,7 @@ import torch
 
 from nonlin._frontends import requirements
 from nonlin._frontends.base import Site
-from nonlin._frontends.torch import checks, shapes
+from nonlin._frontends.torch import checks, portable, shapes
 from nonlin._frontends.torch.context import is_distributed
 from nonlin._frontends.torch.library import operand_of
 from nonlin._frontends.torch.recording import Kept
@@ -33,6 +33,8 @@ def smallest(site: Site, values: Sequence[Any], args: Sequence[Any], wrt: tuple[
         dtype, share = operand_of(op, position, arg).dtype, len(op.pieces(position)) * share
         is_free = share < 1 and isinstance(values[site.inputs[position]], torch.nn.Parameter)
         weights.append(Weight(dtype if arg.ndim else NUMBER, 0 if is_free else share * dtype.size))
+    if op.frame is not None and portable.serves(args):  # it corrects a mean from the data, so a sum is not enough
+        shares = (1,) * len(shares)
     return saving.smallest(op, wrt, tuple(weights), operand_of(op, 0, args[0]).dtype, shares)
 
 

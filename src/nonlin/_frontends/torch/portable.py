@@ -9,7 +9,8 @@ import torch
 
 from nonlin._backends.portable import Library, evaluate
 from nonlin._backends.portable.library import upper_half_mask
-from nonlin._frontends.torch import shapes
+from nonlin._frontends.torch import devices, private, shapes
+from nonlin._frontends.torch.context import PLAIN_TYPES, is_distributed
 from nonlin._frontends.torch.library import DTYPES, TORCH_DTYPES, device_of, operand_of, shape_of
 from nonlin._kernels import dtypes
 from nonlin._kernels.dtypes import DType
@@ -83,6 +84,13 @@ class TorchLibrary(Library):
 
 
 CPU_LIBRARY = TorchLibrary(torch.device("cpu"))
+
+
+def serves(args: Sequence[Any]) -> bool:
+    """Whether no kernel will get these."""
+    others = [arg for arg in args if isinstance(arg, Tensor) and type(arg) not in PLAIN_TYPES]
+    is_opaque = not all(private.is_symbolic(each) or is_distributed(each) for each in others)
+    return is_opaque or devices.serving(args[0]) is None
 
 
 def with_boolean_masks(op: Op, args: Sequence[Any]) -> list[Any]:
