@@ -1,10 +1,10 @@
-"""Compile the catalog's GPU kernels ahead of time, check their code, and write the table in docs/gpu.md.
+"""Compile the GPU kernels of the catalog and the norms ahead of time, check them, and write the table in docs/gpu.md.
 
     python tools/compile_gpu.py                      every target and dtype, about a second a kernel
-    python tools/compile_gpu.py silu gelu --targets sm_90 --dtypes bfloat16
+    python tools/compile_gpu.py silu layer_norm --targets sm_90 --dtypes bfloat16
 
-It needs Triton, and no GPU. The table is rewritten by a run that covers all of it. The exit status is 1 if any kernel
-has narrow accesses, local memory, atomics, an inexact instruction or a contraction.
+It needs PyTorch and Triton, and no GPU. The table is rewritten by a run that covers all of it. The exit status is 1 if
+any kernel has narrow accesses, local memory, atomics, an inexact instruction or a contraction.
 """
 
 import argparse
@@ -13,10 +13,16 @@ import sys
 from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
+from unittest import mock
+
+import torch
+from gpu_reporting import layers
 
 import nonlin
 from nonlin._backends.gpu import audit, listing
 from nonlin._backends.gpu.launch import Launch
+from nonlin._cli.bench.layers import LAYERS, Layer
+from nonlin._frontends.torch import devices
 from nonlin._kernels import dtypes
 from nonlin._kernels.op import Op, vjp
 
@@ -40,6 +46,27 @@ def launch_of(op: Op, direction: str, dtype: str) -> Launch:
     return listing.typical_launch(op if direction == "forward" else vjp(op, data), dtypes.BY_NAME[dtype], op.parameters)
 
 
+def launches_of(layer: Layer, dtype: str) -> list[Launch]:
+    """Those of a forward and a backward pass on 2^23 elements. None is run."""
+    found: list[Launch] = []
+    args = layers.arguments(layer, 2**23, lambda shape: torch.empty(shape, dtype=getattr(torch, dtype)))
+    with devices.interpreting(), mock.patch.object(Launch, "run", lambda launch, *_: found.append(launch)):
+        layers.step(layer, layer.function(args[0].shape[1]), args)
+    return found
+
+
+def check_layer(layer: Layer, target: str, dtype: str) -> int:
+    """Returns how many kernels have faults. Only those that go over the data have to load 16 bytes at a time."""
+    failures = 0
+    for number, launch in enumerate(launches_of(layer, dtype), 1):
+        kernel = listing.compile_for(launch, target)
+        faults = audit.faults(kernel, ["load"] if any(not stage.is_small for stage, _ in launch.tiling.stages) else [])
+        failures += bool(faults)
+        notes = [f"{launch.source.threads} threads", f"{audit.resources(kernel)[0]} registers", *faults]
+        print(f"{layer.name:30}{target:8}{dtype:10}launch {number:<3}" + ", ".join(notes), flush=True)
+    return failures
+
+
 def table(cells: dict[tuple[str, str, str], Cell]) -> str:
     def text(count: float, budget: int) -> str:
         return f"**{count:.0f}** / {budget}" if round(count) > budget else f"{count:.0f} / {budget}"
@@ -53,17 +80,18 @@ def table(cells: dict[tuple[str, str, str], Cell]) -> str:
 
 def main() -> int:
     floats = [dtype.name for dtype in dtypes.FLOATS]
+    named = {layer.name: layer for layer in LAYERS}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", default=sorted(nonlin.catalog()), metavar="NAME")
+    parser.add_argument("names", nargs="*", default=[*sorted(nonlin.catalog()), *named], metavar="NAME")
     parser.add_argument("--targets", nargs="+", default=list(listing.TARGETS), choices=listing.TARGETS)
     parser.add_argument("--dtypes", nargs="+", default=floats, choices=floats)
     options = parser.parse_args()
-    if unknown := set(options.names) - set(nonlin.catalog()):
-        parser.error(f"not in the catalog: {', '.join(sorted(unknown))}")
+    if unknown := set(options.names) - {*nonlin.catalog(), *named}:
+        parser.error(f"not in the catalog, nor a layer of nonlin bench: {', '.join(sorted(unknown))}")
 
     cells, failures = {}, 0
     for (label, op), target, dtype, direction in product(
-        forward_ops(options.names), options.targets, options.dtypes, PASSES
+        forward_ops([name for name in options.names if name not in named]), options.targets, options.dtypes, PASSES
     ):
         launch = launch_of(op, direction, dtype)
         kernel = listing.compile_for(launch, target)
@@ -78,7 +106,10 @@ def main() -> int:
         failures += bool(faults)
         print(f"{label:18}{target:8}{dtype:10}{direction:10}" + ", ".join(notes + faults), flush=True)
 
-    if cells and set(options.names) == set(nonlin.catalog()) and set(TABLE_DTYPES) <= set(options.dtypes):
+    for name, target, dtype in product(filter(named.get, options.names), options.targets, options.dtypes):
+        failures += check_layer(named[name], target, dtype)
+
+    if cells and set(options.names) >= set(nonlin.catalog()) and set(TABLE_DTYPES) <= set(options.dtypes):
         page = PAGE.read_text(encoding="utf-8")
         PAGE.write_text(re.sub(r"(?m)^\| Function \| bfloat16 .*\n(\|.*\n)*", table(cells), page), encoding="utf-8")
     print(f"{failures} kernels with faults")

@@ -88,6 +88,7 @@ def test_a_run_goes_on_past_failures_and_never_passes_for_a_gpus(tool, page, tmp
     assert all({"nonlin", "pytorch"} <= set(row["figures"]["microseconds"]) for row in sections["host"])
     assert [row["figures"]["bytes"] for row in sections["bandwidth"]] == [2 * 2048 + 64, 5 * 2048 + 3 * 64]
     assert sections["formulas"][0]["figures"]["difference"] < 1e-6
+    assert sections["layers"][0]["figures"]["launches"] == 3 and 0 < sections["layers"][0]["figures"]["error"] < 1
     model = sections["training"][0]["figures"]
     assert 0 < model["patched"]["launches"] < model["recompute"]["launches"]
     assert 0 == model["eager"]["gradient_difference"] < model["patched"]["gradient_difference"] < 1e-4
@@ -103,7 +104,7 @@ def test_a_run_goes_on_past_failures_and_never_passes_for_a_gpus(tool, page, tmp
     tool(".page").rewrite(page, relabelled)
     text = page.read_text(encoding="utf-8")
     assert "from one Imagined GPU" in text and "nothing has run" not in text.lower()
-    assert "12 succeeded, 4 failed and 1 were not reached" in text and "| no result | no result |" in text
+    assert "13 succeeded, 4 failed and 1 were not reached" in text and "| no result | no result |" in text
     assert "**Failed:** hang: `no end after 1 s`" in text and "| bfloat16 | 1 | 0 of 1,248 |" in text
 
 

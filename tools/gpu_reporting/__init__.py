@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 # Those that need the GPU to themselves run in this order. The last has the most items, and gets the time that is left.
-SECTIONS = ("bits", "streams", "host", "training", "formulas", "bandwidth")
+SECTIONS = ("bits", "streams", "host", "training", "formulas", "layers", "bandwidth")
 
 Item = dict[str, str]  # what is measured, such as a function and a dtype
 Figures = dict[str, Any]  # for JSON. An entry "wrong" says how a check failed.

@@ -99,7 +99,7 @@ def _usual_groups(needs: Needs) -> int:
 def holding(axes: Sequence[Axis], needs: Needs, whole: Sequence[int], stepped: int | None) -> Block | None:
     """A block with all of these axes, if that fits. Each warp computes a row's statistics, so a row gets few warps."""
     extents, most = _Extents(axes, needs, whole), max(needs.most // needs.lanes, 1)
-    if extents.groups > MOST_THREADS * most:
+    if whole and extents.groups > MOST_THREADS * most:
         return None
     cut = [k for k in range(len(axes)) if k not in whole]
     if extents.groups <= WARP or not whole:

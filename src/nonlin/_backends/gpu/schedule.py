@@ -250,7 +250,8 @@ class Schedule:
                 waves, share = prod(tiles) * block.threads / _RESIDENT, self._shares(members, block)[0]
                 wanted = max(waves / _WAVES, min(16 * share, waves), min(8, waves / 2), 2 * share, 1)
                 most = min(int(wanted), _MOST_STEPS)
-            chunks = ceil_div(tiles[k], most)
+            # A single partial sum would be another layout, and so another kernel to add it up.
+            chunks = max(ceil_div(tiles[k], most), 2 if k in block.cut and self._shares(members, block)[0] else 1)
             tiles[k], steps = chunks, ceil_div(tiles[k], chunks)
         partials, loops = dict[Array, Array](), dict[int, int]()
         for stage, fold in self._unfinished(members, block):
