@@ -99,7 +99,7 @@ def test_a_new_batch_size_needs_no_new_kernel(plans, name, shape):
 
 
 SAMPLES = {
-    "short rows": ("block", (4096, 128), torch.bfloat16),
+    "short rows": ("softmax", (4096, 128), torch.bfloat16),
     "rows": ("block", (512, 4096), torch.bfloat16),
     "float64": ("softmax", (512, 4096), torch.float64),
     "long rows": ("softmax", (4, 262_144), torch.float16),
@@ -112,7 +112,7 @@ SAMPLES = {
 @pytest.mark.parametrize(
     ("name", "target"),
     [
-        pytest.param(name, target, marks=[long] * ((name, target) != ("short rows", "sm_90")))
+        pytest.param(name, target, marks=[long] * ((name, target) != ("rows", "sm_90")))
         for name in SAMPLES
         for target in listing.TARGETS
     ],

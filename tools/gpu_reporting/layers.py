@@ -44,7 +44,7 @@ def _problem(item: Item, settings: Settings) -> tuple[Layer, list[Tensor], dict[
     layer, dtype = _LAYERS[item["layer"]], getattr(torch, item["dtype"])
     torch.manual_seed(0)
     args = arguments(
-        layer, 96 if settings.interpreted else _SIZE, partial(torch.randn, dtype=dtype, device=settings.device)
+        layer, 2048 if settings.interpreted else _SIZE, partial(torch.randn, dtype=dtype, device=settings.device)
     )
     width = args[0].shape[1]
     functions = {"nonlin": layer.function(width), "pytorch": layer.written(SimpleNamespace(**_PYTORCH), width)}
