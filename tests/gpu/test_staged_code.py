@@ -103,7 +103,7 @@ SAMPLES = {
     "rows": ("block", (512, 4096), torch.bfloat16),
     "float64": ("softmax", (512, 4096), torch.float64),
     "long rows": ("softmax", (4, 262_144), torch.float16),
-    "groups": ("group_norm", (8, 512, 16, 16), torch.float32),
+    "groups": ("group_norm", (8, 256, 32, 32), torch.bfloat16),
     "channels": ("batch_norm", (32, 256, 28, 28), torch.bfloat16),
     "channels_last": ("group_norm", (2, 320, 64, 64), torch.bfloat16, torch.channels_last),
 }
@@ -112,7 +112,7 @@ SAMPLES = {
 @pytest.mark.parametrize(
     ("name", "target"),
     [
-        pytest.param(name, target, marks=[long] * ((name, target) != ("rows", "sm_90")))
+        pytest.param(name, target, marks=[long] * ((name, target) != ("short rows", "sm_90")))
         for name in SAMPLES
         for target in listing.TARGETS
     ],

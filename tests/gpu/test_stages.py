@@ -100,7 +100,7 @@ QUICK = {
     ("layer_norm", "mixed", "held"),
     ("softmax", "float16", "stepped"),
     ("group_norm, channels_last", "float32", "split"),
-    ("batch_norm", "float64", "split"),
+    ("batch_norm", "float64", "held"),
 }
 
 

@@ -28,7 +28,7 @@ _TERM = variable("term")
 _SAME = Op("sum", (_TERM,), (_TERM,), like=(None,), axes=(None,), high=True)
 
 _MOST_AXES = 4  # unless the stages need more
-_REGISTERS, _OPERATIONS, _ELEMENTS = 96, 2048, 32  # the most of a thread's block
+_REGISTERS, _OPERATIONS, _ELEMENTS = 96, 864, 32  # the most of a thread's block
 _SHORT, _SHORT_STATISTICS = 1 << 14, 1 << 17  # elements that one program steps through in the time of another launch
 _MOST_STEPS = 32  # of a program that leaves partial sums: float32 accumulators then stay within about an ULP
 _RESIDENT, _WAVES = 1 << 16, 16  # threads that a large GPU runs at once, and the multiple that a kernel aims for
@@ -204,13 +204,14 @@ class Schedule:
         return axes, Needs(lanes, size, self._most_elements(lead, members, loops[-1], bound))
 
     def _most_elements(self, lead: Stage, members: Sequence[Stage], inner: Span, bound: Span) -> int:
-        """What is loaded stays in registers, and so do weights and accumulators while a program steps."""
+        """What is loaded stays in registers, and so do weights and accumulators while a program steps. A long stage
+        needs many more, since the elements are computed side by side."""
         written = {each for stage in members for each in stage.writes}
         held = [each for each in _arrays(members) if each not in written and each.role != "draw" and each.span & inner]
         sums = [fold for stage, fold in _folds(members) if not self._reduced([(stage, fold)]) <= bound]
         live = len(held) + len(sums) if sums else sum(each.span == lead.span for each in held)
         words = self.program(lead).compute.size // 4
-        work = sum(length(self.program(stage).general) for stage in members if stage.span == lead.span)
+        work = max(length(self.program(stage).general) for stage in members if stage.span == lead.span)
         most = min(_REGISTERS // (words * (live + 1)), _OPERATIONS // (words * max(work, 1)), _ELEMENTS // words)
         return 1 << max(most.bit_length() - 1, 0)
 
