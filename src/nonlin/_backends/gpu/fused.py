@@ -70,7 +70,7 @@ class _Fused(Text):
         self.writers = {array: stage for stage, _ in kernel.stages for array in stage.writes}
         self.leaves: dict[Array, Expr] = {}
         self.programs = {stage: self.on_leaves(stage, program) for stage, program in kernel.stages}
-        self.scope, self.inside = _Scope({}, {}), dict[int, str]()
+        self.scope, self.inside, self.accumulators = _Scope({}, {}), dict[int, str](), dict[Array, str]()
         self.generators = {
             each: Generator(self.body, f"p{k}") for each, (k, _) in self.operands.items() if each.role == "draw"
         }
@@ -140,18 +140,13 @@ class _Fused(Text):
         reads = self.reads_of(stages)
         self.load_all([each for each in reads if each not in self.writers and not self.is_stepped(each.span)])
         sums = {fold.array: (stage, fold) for stage in stages for fold in self.accumulated(stage)}
-        self.accumulators = {}
         for array, (stage, fold) in sums.items():
             shape = self.block.shape_of(self.block.axes(stage.span))
             shape = shape if self.block.has_lanes(array.span) else (*shape[:-1], 1)
             self.accumulators[array] = self.let(self.identity(fold, fold.accumulator, shape))
         outside, self.scope = self.scope, self.scope.copy()
-        first = (
-            f"block{axis} * {steps}.to({self.index_type})"
-            if axis in self.block.cut
-            else f"tl.full((), 0, {self.index_type})"
-        )
-        number = self.let(first)
+        chunk = f"block{axis}" if axis in self.block.cut else 0
+        number = self.let(f"{steps}.to({self.index_type}) * {chunk}")
         with self.body.under(f"for step in range({steps})"):
             self.locate(axis, number)
             self.emit(stages)
@@ -188,10 +183,8 @@ class _Fused(Text):
                 self.stage(self.writers[array], (), store=False)
             else:
                 k, port = self.operands[array]
-                self.scope.arrays[array] = (
-                    (self.draw(array) if array.role == "draw" else self.load(k, port)),
-                    port.dtype,
-                )
+                value = self.draw(array) if array.role == "draw" else self.load(k, port)
+                self.scope.arrays[array] = value, port.dtype
         return self.scope.arrays[array]
 
     def mask(self, axes: Sequence[int], also: Sequence[str] = ()) -> str:
