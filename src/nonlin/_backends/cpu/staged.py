@@ -55,10 +55,9 @@ class Staged:
             for array in (each for each in writes if each not in self.shared):
                 self.private.place(array, placement.elements(array.span, self._block(run)))
         for run in runs:
-            self.steps.append(
-                self._step(run.stages[0], self._across(run)) if run.cuts is None else self._in_blocks(run)
-            )
-            for array in self._across(run):
+            across = self._across(run)
+            self.steps.append(self._step(run.stages[0], across) if run.cuts is None else self._in_blocks(run))
+            for array in across:
                 if self._rows[array] > 1:
                     place, columns = self._access(array).place, placement.elements(array.span)
                     self.steps.append(folding_step(place, self._rows[array], columns, largest=array.fold == "loop_max"))
@@ -115,6 +114,10 @@ class Staged:
         code = block_runner(), *(step.code for step in whole[1] + last[1])
         return Step(code[0].address("run_blocks"), prod(counts), self._chunk(run, work), geometry, slots, work, code)
 
+    def _cost(self, stage: Stage) -> int:
+        types = (self.placement.accuracy(self._stages, stage),) * len(stage.writes)
+        return length(program_for(stage.op, self.placement.result, types).usual)
+
     def _fetched(self, run: Run) -> tuple[int, dict[Array, Access]]:
         """The stage that fetches ahead, and what. One stream at a time gets little of the memory's speed, and none
         flows while a stage works in the cache. So a stage with much to compute fetches what the others will stream, and
@@ -123,12 +126,7 @@ class Staged:
         if not run.cuts or not large:
             return 0, {}
         placement, (loop, size) = self.placement, [*run.cuts.items()][-1]
-        costs = {
-            k: length(
-                program_for(run.stages[k].op, placement.result, (placement.result,) * len(run.stages[k].writes)).usual
-            )
-            for k in large
-        }
+        costs = {k: self._cost(run.stages[k]) for k in large}
         chosen = max(large, key=costs.__getitem__) if (is_busy := max(costs.values()) >= _BUSY) else large[0]
         span, fetched = run.stages[chosen].span, {}
         if not is_busy and placement.elements(span, self._block(run)) > _ROOM_FOR_RESULTS:
