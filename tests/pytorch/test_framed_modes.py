@@ -239,3 +239,12 @@ def test_a_route_keeps_no_tensor_alive():
     del module, x
     gc.collect()
     assert not any(each() is not None for each in held)
+
+
+def test_a_hook_that_packs_into_float16_does_not_overflow_a_sum():
+    x = (30 * torch.randn(4, 4096, generator=torch.Generator().manual_seed(0))).requires_grad_()
+    g = x.detach().roll(1)
+    with saved_tensors_hooks(torch.Tensor.half, torch.Tensor.float):
+        y = nonlin.layer_norm(x, (4096,))
+    (expected,) = torch.autograd.grad(torch.nn.functional.layer_norm(x, (4096,)), x, g)
+    torch.testing.assert_close(torch.autograd.grad(y, x, g)[0], expected, rtol=2e-3, atol=2e-3)

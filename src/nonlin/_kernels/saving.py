@@ -41,6 +41,7 @@ from nonlin._kernels.op import Op, derived, vjp
 # not replace one float. It is still half of the byte that PyTorch keeps for a condition.
 _MASK = 0.5
 _FEW = 1 / 8  # of the elements; more sums than this are taken again instead of being kept
+_MEAN = ["loop_sum", "loop_count"]
 # No pole, period or jump: an argument that is rounded to 16 bits moves these by little. So it does a dividend.
 _GENTLE = ANNOTATIONS | primitives.SCALED | {
     "add", "sub", "mul", "neg", "abs", "fma", "times", "times_plus", "select", "wide", "stored", "half", "tanh",
@@ -210,6 +211,8 @@ class _Links(_Slopes):
         super().__init__(op, wrt)
         self._spans, values = op.spans, topological(self.outputs, evaluated_arguments)
         held = {expr for expr in values if expr.op in ("stop", "surrogate") and expr.args[0].op in FOLDS}
+        # A mean goes before its sum, which would overflow under a hook that packs into float16.
+        held |= {expr for expr in values if expr.op == "div" and [arg.op for arg in expr.args] == _MEAN}
         self.sums = [expr for expr in values if expr.op in FOLDS or expr in held]
         self._links: dict[Expr, Linear] = {}
 
