@@ -246,8 +246,8 @@ class Schedule:
         if (k := block.stepped) is not None:
             most = tiles[k]
             if k in block.cut:
-                # Partial sums are at most half of the data. Unless that leaves multiprocessors idle they are a
-                # sixteenth, and a few steps share the cost of a program's start and end.
+                # Enough that partial sums are half of the data. Unless that leaves multiprocessors idle, enough for
+                # a sixteenth, and for a few steps to share the cost of a program's start and end.
                 waves, share = prod(tiles) * block.threads / _RESIDENT, self._shares(members, block)[0]
                 wanted = max(waves / _WAVES, min(16 * share, waves), min(8, waves / 2), 2 * share, 1)
                 most = min(int(wanted), _MOST_STEPS)
