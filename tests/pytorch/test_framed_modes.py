@@ -248,3 +248,10 @@ def test_a_hook_that_packs_into_float16_does_not_overflow_a_sum():
         y = nonlin.layer_norm(x, (4096,))
     (expected,) = torch.autograd.grad(torch.nn.functional.layer_norm(x, (4096,)), x, g)
     torch.testing.assert_close(torch.autograd.grad(y, x, g)[0], expected, rtol=2e-3, atol=2e-3)
+
+
+def test_evaluation_keeps_x_itself():
+    x, weight, kept = torch.randn(4, 3, 5, requires_grad=True), torch.ones(3, requires_grad=True), []
+    with saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
+        nonlin.batch_norm(x, torch.zeros(3), torch.ones(3), weight)
+    assert [each is x for each in kept if each.numel() > 3] == [True]

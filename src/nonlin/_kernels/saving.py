@@ -41,6 +41,7 @@ from nonlin._kernels.op import Op, derived, vjp
 # not replace one float. It is still half of the byte that PyTorch keeps for a condition.
 _MASK = 0.5
 _FEW = 1 / 8  # of the elements; more sums than this are taken again instead of being kept
+_WRITTEN = 1.25  # so that x − mean is not written out merely to save a running mean
 _MEAN = ["loop_sum", "loop_count"]
 # No pole, period or jump: an argument that is rounded to 16 bits moves these by little. So it does a dividend.
 _GENTLE = ANNOTATIONS | primitives.SCALED | {
@@ -105,7 +106,9 @@ def smallest(
     def cost(expr: Expr) -> float:
         if expr.is_condition:
             return _MASK if op.frame is None else share(expr)
-        return 0 if expr in sums else types[expr].size * share(expr) if expr in types else sizes.get(expr, math.inf)
+        if expr not in types:
+            return sizes.get(expr, math.inf)
+        return 0 if expr in sums else types[expr].size * (1 if op.frame is None else _WRITTEN * share(expr))
 
     def is_rounded(expr: Expr) -> bool:
         return expr in types and types[expr].size < compute.size and not _is_cast(expr, result)
