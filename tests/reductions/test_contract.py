@@ -123,7 +123,7 @@ def test_a_mean_far_larger_than_the_deviation(name, shape):
         CALLS,
         [BRAIN, SINGLE],
         SHAPES[3:],
-        misses=[("group_norm", SINGLE, SHAPES[6]), *(("batch_norm", SINGLE, SHAPES[k]) for k in (3, 7))],
+        misses=[("batch_norm", SINGLE, SHAPES[7])],
     ),
 )
 def test_gradients_that_cancel(name, dtype, shape):

@@ -13,13 +13,14 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from nonlin._ir import primitives
-from nonlin._ir.expr import Expr, node, real, select, variable
+from nonlin._ir.expr import Expr, real, select, variable
 from nonlin._ir.reductions import FOLDS
 from nonlin._ir.walk import INPUTS, inputs_of, post_order, rebuild, substitute, topological, transform, values_only
 from nonlin._kernels.dtypes import FLOAT32, FLOAT64, DType, compute_type
 from nonlin._kernels.frames import Span, span_of
 from nonlin._kernels.fusion import closed
 from nonlin._kernels.op import Op, derived, parts
+from nonlin._kernels.sums import with_coarse_centres, with_nested_sums
 
 _LEAVES = INPUTS | FOLDS | {"loop_count", "loop_random"}
 # All else costs more to compute again than to store in the cache and load.
@@ -68,27 +69,6 @@ class _Job(NamedTuple):
     target: Array
 
 
-def _with_nested_sums(roots: Sequence[Expr], together: Span) -> list[Expr]:
-    """A sum goes on from a shorter one of the same terms, and leaves the loops that run `together` for last."""
-    known = defaultdict[Expr, list[set[int]]](list)
-    for expr in topological(roots):
-        if expr.op == "loop_sum":
-            known[expr.args[0]].append(set(expr.attr))
-
-    def visit(expr: Expr, args: list[Expr]) -> Expr:
-        if expr.op not in FOLDS:
-            return rebuild(expr, args)
-        loops = set(expr.attr)
-        first = (
-            min((each for each in known[expr.args[0]] if each <= loops), key=len) if expr.op == "loop_sum" else loops
-        )
-        first = first if together <= first else first - together or first
-        inner = node(expr.op, tuple(args), tuple(sorted(first)))
-        return inner if first == loops else node(expr.op, (inner,), tuple(sorted(loops - first)))
-
-    return transform(roots, visit)
-
-
 class _Stager:
     def __init__(self, op: Op, result: DType, wide_inputs: tuple[int, ...], options: Options) -> None:
         assert op.frame is not None
@@ -103,10 +83,13 @@ class _Stager:
                 self.arrays[piece] = Array("input", (position, half), self.spans[piece])
 
         outputs = [(index, half, y) for index, each in enumerate(op.outputs) for half, y in enumerate(parts(each))]
-        roots = _with_nested_sums(values_only([y for *_, y in outputs]), options.together)
+        roots, is_gradient = values_only([y for *_, y in outputs]), None not in op.like
+        if is_gradient and result is self.compute is FLOAT32:
+            roots = with_coarse_centres(roots, self.spans)
+        roots = with_nested_sums(roots, options.together)
         self.classify(roots, {op.inputs[position] for position in wide_inputs})
         awaited = topological(expr for expr in topological(roots) if not self.is_small(expr))
-        self.of_gradients = set(topological(roots)).difference(awaited) if None not in op.like else set[Expr]()
+        self.of_gradients = set(topological(roots)).difference(awaited) if is_gradient else set[Expr]()
         for (index, half, _), root in zip(outputs, roots, strict=True):
             span = span_of(self.frame.outputs[index])
             self.waiting.append((root, span, Array("result", (index, half), span)))
@@ -135,6 +118,9 @@ class _Stager:
     def is_small(self, expr: Expr) -> bool:
         return self.frame.is_small(self.spans[expr])
 
+    def has_lower_word(self, statistic: Expr) -> bool:
+        return self.result is self.compute is FLOAT32 and statistic in self.summed and statistic.op != "stored"
+
     def localized(self, root: Expr, span: Span) -> Expr:
         """The value as a stage over these loops computes it."""
 
@@ -146,12 +132,7 @@ class _Stager:
                 return self.hoisted(expr) != 0 if expr.is_condition else self.hoisted(expr)
             if expr.op in _LEAVES:
                 return self.leaf(expr)
-            if (
-                expr.op == "sub"
-                and self.result is self.compute is FLOAT32
-                and is_hoisted(b := expr.args[1])
-                and b in self.summed
-            ):
+            if expr.op == "sub" and is_hoisted(b := expr.args[1]) and self.has_lower_word(b):
                 # A mean may be far larger than the deviations from it, so it is taken off as two floats.
                 high = primitives.rounded(b, FLOAT32.name)
                 return args[0] - args[1] - self.hoisted(select(abs(high) < math.inf, b - high, 0))
@@ -258,6 +239,22 @@ class _Stager:
         return Stage(
             op, jobs[0].span, is_small, tuple(map(self.arrays.__getitem__, leaves)), tuple(job.target for job in jobs)
         )
+
+
+def side_by_side(group: Sequence[Stage]) -> Stage:
+    """Stages over the same loops as one, with the reads and then the writes of each in turn."""
+    names = [
+        {leaf: variable(f"stage[{k}][{n}]") for n, leaf in enumerate(each.op.inputs)} for k, each in enumerate(group)
+    ]
+    values = [y for each, own in zip(group, names, strict=True) for y in substitute(each.op.outputs, own)]
+    op = closed(
+        {leaf: "input" for own in names for leaf in own.values()},
+        values,
+        [None] * len(values),
+        (),
+        high=group[0].op.high,
+    )
+    return group[0]._replace(op=op, reads=sum((e.reads for e in group), ()), writes=sum((e.writes for e in group), ()))
 
 
 @derived

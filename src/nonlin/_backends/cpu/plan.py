@@ -43,8 +43,8 @@ class Plan:
         if op.frame is not None:
             _check_slots(op, len(operands) + len(op.outputs) + PRIVATE_AFTER + 1)
             staged = Staged(op, operands, out)
-            self.results, self.aliasing = staged.placement.results, Aliasing(op, [*operands, *out])
-            self._lay_out([*operands, *self.results], staged.steps, staged.shared.size, staged.private.size)
+            self.results, self.aliasing = staged.results, Aliasing(op, [*operands, *out])
+            self._lay_out([*operands, *self.results], staged.steps, staged.shared, staged.private)
             return
 
         loops = tiled(plan_loops(op, operands, out))

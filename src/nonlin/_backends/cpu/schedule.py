@@ -33,6 +33,10 @@ class Run(NamedTuple):
         """Whether several tasks may add to one accumulator."""
         return write.fold is not None and (self.cuts is None or not write.span.issuperset(self.cuts))
 
+    @property
+    def across(self) -> list[Array]:
+        return [each for stage in self.stages for each in stage.writes if self.is_across(each)]
+
 
 class _Scheduler:
     def __init__(self, placement: Placement, stages: Sequence[Stage]) -> None:
@@ -119,8 +123,7 @@ def schedule(placement: Placement) -> list[Run]:
 
 def _have_room(placement: Placement, runs: Sequence[Run]) -> bool:
     everything = prod(placement.sizes)
-    counts = (sum(placement.elements(each.span) for stage in run.stages for each in stage.writes if run.is_across(each))
-              for run in runs)  # fmt: skip
+    counts = (sum(placement.elements(each.span) for each in run.across) for run in runs)
     return all(count <= _FEW_ACCUMULATORS or summing_tasks(everything, count) >= _FEWEST_TASKS for count in counts)
 
 
