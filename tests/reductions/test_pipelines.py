@@ -42,3 +42,9 @@ def test_a_pipeline_in_place():
     x = noise((1501, 203), 0, torch.float32)
     expected = nonlin.layer_norm(x, (203,))
     assert same_bits(nonlin.layer_norm(x, (203,), out=x), expected)
+
+
+def test_a_stage_with_too_many_operands_is_refused():
+    f = nonlin.activation(lambda x: sum(nonlin.math.sum(x + k, -1) * x for k in range(210)))
+    with pytest.raises(ValueError, match="at most 200 operands"):
+        f(torch.ones(3, 40))

@@ -44,7 +44,7 @@ class Access(NamedTuple):
     largest: bool = False  # and that keeps a maximum instead
     rough: bool = False  # or a few terms may be added in the compute type first
     is_own: bool = False  # another stage wrote it, so a NaN in it has no payload
-    ahead: bool = False  # it is not read, but fetched into the cache for a later stage
+    ahead: bool = False  # it is not read, but fetched into the cache
     seed: int | None = None  # the source of that of a draw, whose address is its place in the stream
 
     @property

@@ -1,20 +1,19 @@
 """The step that runs a few stages on each block, with memory kept busy meanwhile.
 
-One stream at a time gets little of the memory's speed, and none flows while a stage works in the cache. So a stage with
-much to compute fetches ahead what the others will stream. Light stages form a pipeline instead: one kernel does the
-first stage of a block, the second of the block before, and so on, and streams all the time as an element-wise one does.
+Nothing flows while a stage works in the cache. So light stages form a pipeline: one kernel does the first stage of a
+block, the second of the block before, and so on, and streams all the time as an element-wise one does.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import starmap, zip_longest
 from math import prod
 from typing import NamedTuple
 
 from nonlin._backends.cpu import blocks
-from nonlin._backends.cpu.arenas import Arenas
+from nonlin._backends.cpu.arenas import Arenas, streams
 from nonlin._backends.cpu.entry import PRIVATE_AFTER
 from nonlin._backends.cpu.native import block_runner
 from nonlin._backends.cpu.routing import route
@@ -22,13 +21,12 @@ from nonlin._backends.cpu.schedule import Run
 from nonlin._backends.cpu.steps import Place, Step, filling_step, kernel_step, most_tasks
 from nonlin._ir.walk import length
 from nonlin._kernels.dtypes import FLOAT64, DType
-from nonlin._kernels.layout import Access, Loops, Shape
+from nonlin._kernels.layout import Loops, Shape
 from nonlin._kernels.program import Program, program_for
 from nonlin._kernels.stages import Array, Stage, side_by_side
 
-_BUSY = 10  # operations, about those of an exponential
+_LIGHT = 80  # operations, loads and stores; more would gain nothing from a pipeline, and spill
 _TURNS, _FEWEST_TASKS = 8, 16  # a task takes enough blocks to keep a pipeline full, while that leaves enough tasks
-_AHEAD = 2048  # bytes; the hardware does not fetch far enough ahead in a loop with so many streams
 
 
 class _Part(NamedTuple):
@@ -53,7 +51,7 @@ class Blocked:
         elements = max(self._placement.elements(stage.span) for stage in self._run.stages)
         accumulators = sum(self._placement.elements(each.span) for each in self._run.across)
         count = prod(self._counts)
-        fewest = 1 if self._is_busy else min(count // _FEWEST_TASKS, _TURNS)
+        fewest = min(count // _FEWEST_TASKS, _TURNS) * self._is_light
         return max(-(-count // most_tasks(elements, work, accumulators)), fewest)
 
     @property
@@ -64,7 +62,7 @@ class Blocked:
     def depth(self) -> int:
         """Stages share a kernel only if each then takes its sums in the very order that it does alone."""
         large = self._large
-        if not 1 < len(large) < blocks.MAX_DEPTH or prod(self._counts) < _FEWEST_TASKS or self._is_busy:
+        if not 1 < len(large) < blocks.MAX_DEPTH or prod(self._counts) < _FEWEST_TASKS or not self._is_light:
             return 1
         if len({stage.span for stage in large}) > 1 or any(each.role == "draw" for one in large for each in one.reads):
             return 1
@@ -103,37 +101,16 @@ class Blocked:
     def _program(self, stage: Stage) -> Program:
         return program_for(stage.op, self._placement.result, (self._accuracy[stage],) * len(stage.writes))
 
-    def _cost(self, stage: Stage) -> int:
-        return length(self._program(stage).usual)
-
     @cached_property
-    def _is_busy(self) -> bool:
-        return any(self._cost(stage) >= _BUSY for stage in self._large)
+    def _is_light(self) -> bool:
+        return sum(length(self._program(e).usual) + len(e.reads + e.writes) for e in self._large) <= _LIGHT
 
-    def _loops(self, stage: Stage, block: Shape, ahead: Sequence[Access] = ()) -> Loops:
+    def _loops(self, stage: Stage, block: Shape, ahead: Iterable[Array] = ()) -> Loops:
         accuracy = self._accuracy[stage if stage.is_small else self._large[0]]
-        return self._placement.loops(stage, accuracy, lambda array: self._arenas.access(array, block), block, ahead)
+        return self._arenas.loops(stage, accuracy, block, ahead)
 
-    def _kernel(self, stage: Stage, block: Shape, ahead: Sequence[Access] = ()) -> Step:
+    def _kernel(self, stage: Stage, block: Shape, ahead: Iterable[Array] = ()) -> Step:
         return kernel_step(stage.op, self._placement.result, self._loops(stage, block, ahead), [0] * len(stage.writes))
-
-    def _fetched(self, stage: Stage) -> dict[Array, Access]:
-        if self.depth > 1 or not (self._cuts and self._is_busy) or stage is not max(self._large, key=self._cost):
-            return {}
-        (loop, size), own = [*self._cuts.items()][-1], self._large.index(stage)
-        first_use = {each: k for k, one in reversed([*enumerate(self._large)]) for each in (*one.reads, *one.writes)}
-        return {  # what an earlier stage streams is fetched for the next block
-            array: self._ahead(array, self._placement.access(array).strides[loop] * size * (k < own))
-            for array, k in first_use.items()
-            if k != own and self._is_streamed(array)
-        }
-
-    def _is_streamed(self, array: Array) -> bool:
-        return array.role in ("input", "result") and all(array.span == stage.span for stage in self._large)
-
-    def _ahead(self, array: Array, distance: int) -> Access:
-        access = self._placement.access(array)
-        return access._replace(offset=access.offset + distance, ahead=True)
 
     @property
     def _full(self) -> int:
@@ -141,22 +118,23 @@ class Blocked:
         return sum(map(blocks.present, range(self.depth))) if self.depth > 1 else 0
 
     def _parts(self, block: Shape, *, last: bool) -> Iterator[_Part]:
-        lag = 0
+        lag, cached = 0, set[Array]()
         for stage in self._run.stages:
-            needs, ahead = blocks.present(lag, last=last), self._fetched(stage)
+            needs, ahead = blocks.present(lag, last=last), [each for each in streams(stage) if each not in cached]
+            cached.update(ahead)
             for array in (each for each in stage.writes if each.fold and each in self._arenas.private):
                 place, count = self._arenas.access(array).place, self._placement.elements(array.span, block)
                 yield _Part(filling_step(place, count, largest=array.fold == "loop_max"), [(array, lag)], needs)
             arrays = [(array, lag) for array in (*stage.reads, *ahead, *stage.writes)]
-            yield _Part(self._kernel(stage, block, [*ahead.values()]), arrays, needs, self._full * (not stage.is_small))
+            yield _Part(self._kernel(stage, block, ahead), arrays, needs, self._full * (not stage.is_small))
             lag += self.depth > 1 and not stage.is_small
 
     def _joint(self) -> _Part:
         reads = [(array, lag) for lag, stage in enumerate(self._large) for array in stage.reads]
         writes = [(array, lag) for lag, stage in enumerate(self._large) for array in stage.writes]
-        first_use = {array: lag for array, lag in reversed(reads + writes) if self._is_streamed(array)}
-        ahead = [self._ahead(array, _AHEAD) for array in first_use]
-        step = self._kernel(side_by_side(self._large), self.block, ahead)
+        joint = side_by_side(self._large)
+        first_use = {array: lag for array, lag in reversed(reads + writes) if array in streams(joint)}
+        step = self._kernel(joint, self.block, first_use)
         return _Part(step, [*reads, *first_use.items(), *writes], self._full)
 
     def _slot(self, place: Place, read: tuple[Array, int] | None) -> blocks.Slot:

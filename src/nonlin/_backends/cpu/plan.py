@@ -10,10 +10,9 @@ from typing import Any, Protocol
 from nonlin._backends.cpu.entry import FIRST_STEP, PRIVATE_AFTER
 from nonlin._backends.cpu.native import Words, launcher
 from nonlin._backends.cpu.routing import tiled
-from nonlin._backends.cpu.runtime import MAX_SLOTS
 from nonlin._backends.cpu.slabs import SLAB, slabs
 from nonlin._backends.cpu.staged import Staged
-from nonlin._backends.cpu.steps import Place, Step, filling_step, folding_step, kernel_step
+from nonlin._backends.cpu.steps import Place, Step, check_slots, filling_step, folding_step, kernel_step
 from nonlin._backends.cpu.writer import WORD
 from nonlin._ir.expr import variable
 from nonlin._kernels.aliasing import Aliasing
@@ -41,14 +40,13 @@ class Plan:
     def __init__(self, op: Op, operands: Sequence[Operand], out: Sequence[Operand] = ()) -> None:
         self.slabs: list[tuple[Plan, Sequence[int], Sequence[int]]] = []
         if op.frame is not None:
-            _check_slots(op, len(operands) + len(op.outputs) + PRIVATE_AFTER + 1)
+            check_slots(op, len(operands) + len(op.outputs) + PRIVATE_AFTER + 1)
             staged = Staged(op, operands, out)
             self.results, self.aliasing = staged.results, Aliasing(op, [*operands, *out])
             self._lay_out([*operands, *self.results], staged.steps, staged.shared, staged.private)
             return
 
         loops = tiled(plan_loops(op, operands, out))
-        _check_slots(op, len(loops.reads + loops.writes))
         self.results, self.aliasing = loops.results, Aliasing(op, [*operands, *out])
         values = (*operands, *self.results)
         sums = [values[access.source].size * access.summed for access in loops.writes]
@@ -81,11 +79,6 @@ class Plan:
         if not self.slabs:
             threads, members = team.assemble(self.threads) if self.threads > 1 else (1, 0)
             self._launch(self.address, threads, members, *values)
-
-
-def _check_slots(op: Op, count: int) -> None:
-    if count > MAX_SLOTS:
-        raise ValueError(f"{op.name}: a kernel has at most {MAX_SLOTS} operands, got {count}")
 
 
 def _laid_out(header: list[int], steps: Sequence[Step]) -> Words:

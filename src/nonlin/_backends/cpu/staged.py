@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from nonlin._backends.cpu.arenas import Arenas
+from nonlin._backends.cpu.arenas import Arenas, streams
 from nonlin._backends.cpu.blocked import Blocked
 from nonlin._backends.cpu.entry import ZERO_AFTER
 from nonlin._backends.cpu.schedule import Run, schedule, shared_arrays
@@ -60,5 +60,5 @@ class Staged:
 
     def _whole(self, run: Run) -> Step:
         (stage,) = run.stages
-        loops = self._placement.loops(stage, self._accuracy[stage], self._arenas.access)
+        loops = self._arenas.loops(stage, self._accuracy[stage], None, streams(stage))
         return kernel_step(stage.op, self._placement.result, loops, self._sums(run))

@@ -14,7 +14,7 @@ from nonlin._backends.cpu.kernel import kernel_text
 from nonlin._backends.cpu.native import accumulator_functions
 from nonlin._backends.cpu.ports import Port
 from nonlin._backends.cpu.routing import route
-from nonlin._backends.cpu.runtime import MAX_TASKS
+from nonlin._backends.cpu.runtime import MAX_SLOTS, MAX_TASKS
 from nonlin._backends.cpu.slabs import SLAB
 from nonlin._backends.cpu.walker import BLOCK, Route, geometry, has_rows, walker_text
 from nonlin._backends.cpu.writer import WORD
@@ -94,6 +94,11 @@ def chunk_of(elements: int, work: int, accumulators: int) -> int:
     return -(-max(-(-elements // most_tasks(elements, work, accumulators)), _TASK) // BLOCK) * BLOCK
 
 
+def check_slots(op: Op, count: int) -> None:
+    if count > MAX_SLOTS:
+        raise ValueError(f"{op.name}: a kernel has at most {MAX_SLOTS} operands, got {count}")
+
+
 def kernel_step(op: Op, result: DType, loops: Loops, sums: Sequence[int], *, reused: bool = False) -> Step:
     """Its slots are the reads, the writes and any seed. `sums` has for each write the accumulators of one task, or 0.
 
@@ -101,6 +106,8 @@ def kernel_step(op: Op, result: DType, loops: Loops, sums: Sequence[int], *, reu
     still in the cache from being zeroed.
     """
     accesses, elements = loops.reads + loops.writes, prod(loops.sizes)
+    seeds = [(each.seed, 0) for each in loops.reads if each.seed is not None]
+    check_slots(op, len(accesses) + bool(seeds))
     types = result, tuple(each.dtype for each in loops.results)
     program = program_for(op, *types)
     packed, routes, reads, writes = route(loops, program.compute)
@@ -110,7 +117,7 @@ def kernel_step(op: Op, result: DType, loops: Loops, sums: Sequence[int], *, reu
         sizes = [0 if port.dtype is BOOL else elements * port.dtype.size for port in writes]
         writes = tuple(port._replace(bypass=size >= _PAST_THE_CACHE) for port, size in zip(writes, sizes, strict=True))
     code = _kernel(op, *types, reads, writes, has_rows(routes, len(loops.sizes), packed))
-    function, seeds = code.address("kernel"), [(each.seed, 0) for each in loops.reads if each.seed is not None]
+    function = code.address("kernel")
     shares = [0] * len(loops.reads) + [count * FLOAT64.size for count in sums]
     words = geometry(function, loops.sizes, [access.strides for access in accesses], shares)
     if walks:
