@@ -30,6 +30,7 @@ RUNS = {
     "large": f"{BENCH} {' '.join(LARGE)} --sizes 2^24 --peers pytorch",
     "compile": f"{BENCH} {' '.join(SMOOTH)} --sizes 2^20 --modes forward {PEERS} compile",
     "sizes": f"{BENCH} silu --sizes {POWERS} --modes forward {PEERS} numpy",
+    "layers": f"{BENCH} layers",
     "layouts": "benchmarks/layouts.py",
 }
 Times = dict[str, float]
@@ -101,6 +102,14 @@ def large() -> str:
     )
 
 
+def layers() -> str:
+    found, rows = times("layers"), []
+    for name in dict.fromkeys(key[0] for key in found):
+        both = [found[name, dtype, 2**21, BOTH] for dtype in ("float32", "bfloat16")]
+        rows.append([name, *(cell for row in both for cell in (round(row["nonlin"]), over(row), over(row, "compile")))])
+    return table(["Function", "float32, µs", "eager", "compile", "bfloat16, µs", "eager", "compile"], rows)
+
+
 def layouts() -> str:
     rows = []
     for row in json.loads(path_of("layouts").read_text())["rows"]:
@@ -158,7 +167,7 @@ def main() -> None:
     args = parser.parse_args()
     for run in [] if args.measure is None else args.measure or RUNS:
         measure(run)
-    for section in (means, functions, large, layouts, losses, method):
+    for section in (means, functions, layers, large, layouts, losses, method):
         replace_section(DOCS / "performance.md", section.__name__, section())
     chart()
 
