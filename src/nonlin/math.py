@@ -30,6 +30,7 @@ from nonlin._ir.mistakes import FormulaError as _FormulaError
 from nonlin._ir.reductions import Dims as _Dims
 from nonlin._ir.walk import inputs_of as _inputs_of
 
+# `sum` is left out, since a formula that follows `import *` may use Python's own.
 __all__ = [
     "Expr",
     "Real",
@@ -89,7 +90,6 @@ __all__ = [
     "sqrt_square_plus",
     "stop_gradient",
     "stored",
-    "sum",
     "surrogate",
     "tan",
     "tanh",

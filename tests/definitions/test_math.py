@@ -456,3 +456,9 @@ def test_a_narrow_formula_may_cancel_tanh_or_erf_against_1(dtype):
     for formula, exact in ((lambda x: 1 + m.tanh(x), mp.tanh), (lambda x: 1 + m.erf(x), mp.erf)):
         true = np.array([1 + exact(float(each)) for each in x])
         assert ulp_errors(nonlin.activation(formula)(x), true).max() < 2
+
+
+def test_importing_everything_leaves_the_built_in_sum():
+    scope = {}
+    exec("from nonlin.math import *\ntotal = sum([1, 2, 3])", scope)
+    assert scope["total"] == 6

@@ -196,3 +196,8 @@ def test_a_bad_vector(c, error, message):
 def test_a_slice_of_a_vector_is_no_list():
     with pytest.raises(TypeError, match="unsupported operand"):
         nonlin.activation(lambda x, c: sum(c[:2] + c[2:]) * x)(X, C)
+
+
+def test_what_has_been_broadcast_cannot_be_indexed():
+    with pytest.raises(TypeError, match="only an argument can be indexed"):
+        nonlin.activation(lambda x, w: w.expand_as(x)[1])(torch.zeros(2, 3), torch.arange(3.0))

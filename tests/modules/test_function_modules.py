@@ -168,3 +168,32 @@ def test_the_module_for_any_formula_keeps_running_statistics():
     theirs = nn.BatchNorm2d(4, affine=False).double()
     for training in (True, False):
         assert_close(ours.train(training)(randn(*IMAGE)), theirs.train(training)(randn(*IMAGE)))
+
+
+@pytest.mark.parametrize(
+    ("name", "args"), [("LayerNorm", [4]), ("Softmax", [1]), ("GroupNorm", [3, 3]), ("BatchNorm1d", [3])]
+)
+def test_a_view_may_follow(name, args):
+    x = torch.randn(2, 4, 3).transpose(1, 2)
+    assert_close(getattr(nt, name)(*args)(x).view(6, 4), getattr(nn, name)(*args)(x).reshape(6, 4))
+
+
+def test_training_between_an_evaluation_and_its_backward_pass():
+    module, x = nt.BatchNorm1d(3), torch.randn(4, 3, requires_grad=True)
+    y = module.eval()(x)
+    module.train()(5 * torch.randn(4, 3))
+    y.sum().backward()
+    assert_close(x.grad, torch.full_like(x, (1 + module.eps) ** -0.5))
+
+
+def test_fx_traces_a_batch_norm():
+    module, x = nn.Sequential(nt.BatchNorm2d(3)).eval(), torch.randn(2, 3, 4, 4)
+    assert_close(torch.fx.symbolic_trace(module)(x), module(x))
+
+
+def test_dropout_in_place_writes_nothing_in_evaluation():
+    x = torch.tensor([-1.0, 2.0], requires_grad=True)
+    y = x.relu()
+    assert nonlin.dropout(y, 0.5, False, True) is y
+    y.sum().backward()
+    assert x.grad.tolist() == [0, 1]

@@ -140,9 +140,9 @@ def test_a_hook_that_casts_all_it_is_given_leaves_the_draws(restores):
     assert torch.equal(torch.autograd.grad(y.sum(), x)[0], y)
 
 
-@pytest.mark.parametrize("norm", [lambda x: x, lambda x: nonlin.layer_norm(x, (64,))])
-def test_a_mask_that_comes_back_as_floats_is_refused(norm):
-    block, (x, r, *_) = nonlin.activation(lambda x, r: nonlin.relu(norm(x) + r)), block_inputs()
+@pytest.mark.parametrize("inner", [lambda x: x, nonlin.dropout])
+def test_a_mask_that_comes_back_as_floats_is_refused(inner):
+    block, (x, r, *_) = nonlin.activation(lambda x, r: nonlin.relu(inner(x) + r)), block_inputs()
     with saved_tensors_hooks(torch.Tensor.float, torch.Tensor.float):
         y = block(x.requires_grad_(), r)
     with pytest.raises(TypeError, match="mask"):

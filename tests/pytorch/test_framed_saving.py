@@ -20,11 +20,11 @@ TYPES = [(torch.float32, torch.float32), (torch.bfloat16, torch.bfloat16), (torc
 # Each with the bytes that it may keep for an element, in float32 and in 16 bits.
 BLOCKS = {
     "norm": (lambda x, r, w, b: layer_norm(x, ROW, w, b), 4, 2),
-    "post_norm": (lambda x, r, w, b: silu(layer_norm(r + dropout(x), ROW, w, b)), 4, 4),
+    "post_norm": (lambda x, r, w, b: silu(layer_norm(r + dropout(x), ROW, w, b)), 8, 4),
     "cast_sum": (lambda x, r, w, b: gelu(rms_norm(m.stored(r + x), ROW, 1 + w) + b, "tanh"), 4, 2),
     "all_four": (lambda x, r, w, b: dropout(gelu(layer_norm(x, ROW, w, b) + r)), 8, 4),
-    "kinks": (lambda x, r, w, b: dropout(nonlin.hardswish(layer_norm(r + x, ROW, w, b))), 4, 4),
-    "residual_relu": (lambda x, r, w, b: relu(batch_norm(x, None, None, w, b, True) + r), 5, 3),
+    "kinks": (lambda x, r, w, b: dropout(nonlin.hardswish(layer_norm(r + x, ROW, w, b))), 8, 4),
+    "residual_relu": (lambda x, r, w, b: relu(batch_norm(x, None, None, w, b, True) + r), 8, 4),
     "groups": (lambda x, r, w, b: dropout(silu(group_norm(x, 2, w, b))) + r, 4, 2),
     "attention": (lambda x, r, w, b: dropout(softmax(x * w + b)), 4, 2),
     "dropout": (lambda x, r, w, b: dropout(x + b) + r, 0, 0),
@@ -46,6 +46,8 @@ def test_a_block_keeps_at_most_its_inputs_and_a_few_numbers_a_row(name):
         assert (
             sum(each.nbytes for each in kept) <= BLOCKS[name][1 + (dtype.itemsize == 2)] * args[0].numel() + ROWS * 32
         )
+        written = [each for each in kept if each.shape == args[0].shape and not any(each is arg for arg in args)]
+        assert len(written) == (name == "cast_sum")
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=() if name == "post_norm" else long) for name in BLOCKS])
@@ -88,7 +90,7 @@ def through_a_layer(f, args, recomputing, wrap=lambda step: step):
         ("post_norm", torch.float32, True),
         pytest.param("post_norm", torch.bfloat16, True, marks=long),
         *(
-            pytest.param(name, dtype, name not in ("residual_relu", "groups", "dropout"), marks=long)
+            pytest.param(name, dtype, name not in ("groups", "dropout"), marks=long)
             for name in sorted(BLOCKS.keys() - {"post_norm"})
             for dtype in (torch.float32, torch.bfloat16)
         ),
@@ -131,3 +133,11 @@ def test_each_output_has_a_recipe_that_leaves_out_what_it_does_not_read():
     (plain, before), (again, after) = (through_a_layer(product, arguments(), on) for on in (False, True))
     assert_close(again, plain, rtol=0, atol=0)
     assert before - after == 2 * plain[0].nbytes
+
+
+def test_the_output_is_kept_with_the_parameters_that_its_slopes_read():
+    x, w, g = torch.randn(4, 8, requires_grad=True), torch.rand(8) + 0.5, torch.randn(4, 8)
+    y = nonlin.activation(lambda x, w: nonlin.softmax(x * w))(x, w, save="output")
+    torch.testing.assert_close(torch.autograd.grad(y, x, g), torch.autograd.grad((x * w).softmax(-1), x, g))
+    y = nonlin.activation(lambda x: nonlin.relu(nonlin.dropout(x)))(x, save="output")
+    assert torch.equal(torch.autograd.grad(y, x, g)[0], 2 * g * (y > 0))

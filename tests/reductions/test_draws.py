@@ -226,3 +226,13 @@ def test_rrelu_in_a_formula_keeps_pytorchs_stream():
         torch.manual_seed(0)
         found.append(f(x))
     assert torch.equal(*found)
+
+
+def test_an_inlined_draw_has_the_shape_of_its_own_first_argument():
+    noisy = nonlin.activation(lambda x: x + m.uniform(0, 1))
+    w, x = torch.zeros(3), torch.zeros(4, 3)
+    assert nonlin.activation(lambda w, x: noisy(w + x))(w, x).unique().numel() == 12
+    assert nonlin.activation(lambda x, w: noisy(w) + x)(x, w).unique().numel() == 3
+    assert nonlin.activation(lambda x: noisy(m.mean(x, -1)))(x).shape == (4, 1)
+    slopes = nonlin.activation(lambda w, x: nonlin.rrelu(x + w - 1, training=True))(w, x)
+    assert slopes.unique().numel() == 12

@@ -97,6 +97,11 @@ class Activation(SavedByName):
             raise ValueError(f"{op.name}: inplace=True writes into {op.names[0]}, so it takes an array and no out")
         if inplace and several:
             raise ValueError(f"{op.name}: inplace=True writes one result into {op.names[0]}, got a tuple of them")
+        if inplace and op.frame is None and op.outputs[0] is op.inputs[0]:
+            from nonlin._frontends import requirements  # it imports a backend, which `import nonlin` does without
+
+            requirements.check(op, call.args, wide=True, library=None)
+            return values[0]  # as from dropout in evaluation; a write would spoil what autograd has kept of x
         if call.is_repeatable and (out is None or not several):
             site = site_of(call, op, range(len(call.args)), args, written)._replace(several=several)
             if out is None:

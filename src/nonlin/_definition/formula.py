@@ -243,6 +243,7 @@ class Formula:
     def _run(self, symbols: Sequence[Any], trace: Trace) -> tuple[list[Expr], bool]:
         """The function's results for expressions and selectors, and whether they are a tuple."""
         keywords = dict(zip(self.names[self.positional :], symbols[self.positional :], strict=True))
+        trace.first = symbols[0]
         try:
             with tracing(trace):
                 returned = self.function(*symbols[: self.positional], **keywords)
@@ -263,6 +264,8 @@ class Formula:
         try:
             outputs, several = self._run(symbols, trace)
             if not (trace.has_lost_shapes and any(expr.op in SHAPE_AWARE for expr in topological(outputs))):
+                if trace.has_lost_shapes and trace.vectors:  # only that run can refuse w.expand_as(x)[1]
+                    self._run(symbols, Trace(length, keeps_shapes=True))
                 return outputs, several, trace
         except FormulaError:  # as from the sum of what has become a constant
             if not trace.has_lost_shapes:

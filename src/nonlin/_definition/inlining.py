@@ -9,6 +9,7 @@ from nonlin._definition.formula import Formula, Variant
 from nonlin._frontends.base import Frontend
 from nonlin._ir import primitives, tracing
 from nonlin._ir.expr import Expr, covering, real
+from nonlin._ir.reductions import drawn_like
 from nonlin._ir.walk import evaluated_arguments, inputs_of, rebuilt_whole, substitute, topological, transform
 from nonlin._kernels.framing import has_own_shapes, is_shape_aware
 from nonlin._kernels.fusion import applied
@@ -26,8 +27,11 @@ def inlined(formula: Formula, variant: Variant, args: Sequence[Any]) -> list[Exp
     for name, each in zip(op.names, op.inputs, strict=True):
         if name.partition("[")[0] in formula.channelwise and each in given and given[each].op != "const":
             given[each] = primitives.along_channels(given[each], given[op.inputs[0]])
+    marked = {expr.args[0] for expr in topological(op.outputs) if expr.op == "drawn_like"} if variant.draws else ()
     for draw, bounds in zip(op.inputs[len(given) :], variant.draws, strict=True):
         given[draw] = primitives.uniform(*substitute(bounds, given))
+        if draw not in marked and not tracing.current(formula.name).has_shape_of_first(x := given[op.inputs[0]]):
+            given[draw] = drawn_like(given[draw], x)
     results, requirements = applied(op, given)
     if is_shape_aware(op):  # a constant may simplify away what gives a sum its terms
         results = transform(op.outputs, lambda expr, args: given[expr] if expr in given else rebuilt_whole(expr, args))

@@ -67,6 +67,7 @@ class Trace:
         self.translated: set[Expr] = set()  # what calls of PyTorch and NumPy have returned
         self.number: Callable[[Any], float | None] = lambda _: None
         self.check: Callable[[], None] = lambda: None  # raises where nothing may be computed
+        self.first: Expr | None = None  # the first argument
         self._steps = 0
 
     def step(self) -> None:
@@ -75,6 +76,11 @@ class Trace:
         self._steps += 1
         if self._steps > _MAX_STEPS:
             raise too_large()
+
+    def has_shape_of_first(self, value: Expr) -> bool:
+        """Whether that is sure."""
+        order = topological([value])
+        return {e for e in order if e.op == "var"} == {self.first} and not any(e.op in SHAPE_AWARE for e in order)
 
     def covering(self, result: Expr, operands: Sequence[Any]) -> Expr:
         wanted = {each: None for each in operands if isinstance(each, Expr) and each.op not in ("const", "truth")}

@@ -4,7 +4,8 @@ A cut holds inputs, conditions as masks of one bit an element, and intermediate 
 last two as further outputs. An intermediate value is differentiable as any output is, and the cut determines its slopes
 too, so derivatives of every order follow.
 
-With a frame a cut also holds the sums of the forward pass, in float64, and its masks are booleans.
+With a frame masks are booleans. A formula with reductions keeps its sums, in float64, and writes out nothing large but
+what it rounds itself: a norm's inputs are mostly held by its neighbours anyway, as a residual is.
 """
 
 from __future__ import annotations
@@ -104,6 +105,13 @@ def smallest(
         sums &= types.keys()
 
     def cost(expr: Expr) -> float:
+        if (
+            op.frame
+            and slopes.sums
+            and expr.args
+            and not (op.frame.is_small(op.spans[expr]) or expr in sums or _is_cast(expr, result))
+        ):
+            return math.inf
         if expr.is_condition:
             return _MASK if op.frame is None else share(expr)
         if expr not in types:
@@ -115,9 +123,7 @@ def smallest(
 
     cut = slopes.cut(cost, sums)
     assert cut is not None
-    if tests := _tests_of(set(filter(is_rounded, cut)), slopes.under(cut)):
-        exact = op.frame and slopes.cut(lambda expr: math.inf if is_rounded(expr) else cost(expr), sums)
-        cut = exact if exact and sum(map(cost, exact)) <= sum(map(cost, (*cut, *tests))) else (*cut, *tests)
+    cut += tuple(_tests_of(set(filter(is_rounded, cut)), slopes.under(cut)))
     return _scheme(op, wrt, cut, tuple(types[expr] for expr in cut if expr in types))
 
 
@@ -380,7 +386,7 @@ def _from_output(op: Op, wrt: tuple[int, ...]) -> Scheme | None:
         return None
     scheme = _with_stand_in(op, op, [twin], [output], [0])
     needs = Requirement(when, f"the output determines the gradient only when {inline(when)}")
-    scheme = replace(scheme, inputs=scheme.inputs.intersection(op.parameters))
+    scheme = replace(scheme, inputs=frozenset(k for k in op.parameters if op.inputs[k] in {*variables(needed)}))
     return scheme if when is TRUE else replace(scheme, needs=replace(op, requirements=(needs,)))
 
 

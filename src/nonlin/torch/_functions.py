@@ -19,18 +19,27 @@ def _axis(module: Any, x: Tensor) -> int:
     return 0 if x.ndim in (0, 1, 3) else 1
 
 
+def _dense(x: Any, *, images: bool = False) -> Any:
+    """A result follows x's strides. PyTorch's is contiguous, or for `images` channels_last, and a `view` may follow."""
+    if isinstance(x, torch.fx.Proxy) or x.is_nested:
+        return x
+    if images and x.ndim in (4, 5) and x.stride(1) == 1 and x.movedim(1, -1).is_contiguous():
+        return x
+    return x.contiguous()
+
+
 class Softmax(WithOptions, nn.Softmax):
     """`nonlin.softmax` as a module."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._run(functions.softmax, input, _axis(self, input))
+        return self._run(functions.softmax, _dense(input), _axis(self, input))
 
 
 class LogSoftmax(WithOptions, nn.LogSoftmax):
     """`nonlin.log_softmax` as a module."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._run(functions.log_softmax, input, _axis(self, input))
+        return self._run(functions.log_softmax, _dense(input), _axis(self, input))
 
 
 class RMSNorm(WithOptions, nn.RMSNorm):
@@ -44,19 +53,20 @@ class LayerNorm(WithOptions, nn.LayerNorm):
     """`nonlin.layer_norm` as a module."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._run(functions.layer_norm, input, self.normalized_shape, self.weight, self.bias, self.eps)
+        return self._run(functions.layer_norm, _dense(input), self.normalized_shape, self.weight, self.bias, self.eps)
 
 
 class GroupNorm(WithOptions, nn.GroupNorm):
     """`nonlin.group_norm` as a module."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._run(functions.group_norm, input, self.num_groups, self.weight, self.bias, self.eps)
+        x = _dense(input, images=True)
+        return self._run(functions.group_norm, x, self.num_groups, self.weight, self.bias, self.eps)
 
 
 def _batch_norm(module: Any, x: Tensor, ranks: tuple[int, ...]) -> Tensor:
     """The batch is counted last, so that a bad one changes no buffer."""
-    if x.ndim not in ranks:
+    if not isinstance(x, torch.fx.Proxy) and x.ndim not in ranks:
         raise ValueError(f"expected {' or '.join([f'{rank}D' for rank in ranks])} input (got {x.ndim}D input)")
     training, mean, variance, momentum = module.training, module.running_mean, module.running_var, module.momentum
     count = module.num_batches_tracked if training and module.track_running_stats else None
@@ -67,6 +77,9 @@ def _batch_norm(module: Any, x: Tensor, ranks: tuple[int, ...]) -> Tensor:
     elif momentum is None:
         momentum = 0.0
     training = training or (mean is None and variance is None)
+    if not training and torch.is_grad_enabled():  # autograd keeps them, and a training step may come before backward
+        mean, variance = (None if each is None else each.clone() for each in (mean, variance))
+    x = _dense(x, images=True)
     y: Tensor = module._run(
         functions.batch_norm, x, mean, variance, module.weight, module.bias, training, momentum, module.eps
     )

@@ -35,6 +35,7 @@ def add_kernel(
         return None
     if (device := devices.serving(first)) is None:
         return None
+    assert not any(isinstance(args[k], Operand) for k in op.used), "an input that is read was not kept"
     operands = [operand_of(op, k, each) for k, each in enumerate((*args, *(values[k] for k in site.out)))]
     plan = device.plan(op, operands[: len(args)], operands[len(args) :])
     filled = [position for position, tensor in tensors.items() if tensor.numel()]
