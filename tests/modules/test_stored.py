@@ -22,6 +22,8 @@ OTHERS = {"ActivationModule", "Learnable", "Report", "patch", "recompute", "regi
 
 def modules():
     arguments = {"Threshold": (0.5, -1.0), "PReLU": (4,), "Snake": (4, 1.5, 2.0), "ScaledSoftplus": (0.5, 3.0)}
+    arguments |= {"LayerNorm": (6,), "RMSNorm": (6,), "GroupNorm": (2, 4), "Softmax": (-1,), "LogSoftmax": (-1,)}
+    arguments |= {f"BatchNorm{rank}d": (4,) for rank in (1, 2, 3)}
     made = {name: getattr(nt, name)(*arguments.get(name, ())) for name in nt.__all__ if name not in OTHERS}
     beta = nt.Learnable(1.5, 6, dim=-1, positive=True)
     return nn.ModuleDict(made | {"generic": nt.ActivationModule(nonlin.swish, beta=beta, precision="high")}).eval()
@@ -84,6 +86,7 @@ if __name__ == "__main__":
     folder.mkdir(parents=True)
     torch.manual_seed(0)
     x, trained, model = 3 * torch.randn(1, 4, 6), modules(), patched()
+    del trained["BatchNorm2d"], trained["BatchNorm3d"]  # x has not their rank, and their state is BatchNorm1d's
     with torch.no_grad():
         for each in trained.parameters():
             each += torch.rand_like(each) / 2
