@@ -152,8 +152,9 @@ class _Stager:
 
     def is_rough(self, total: Expr) -> bool:
         """Not a sum of float32 data as they are, which may be a mean far from 0, unless it only makes a gradient."""
-        terms = topological(total.args, lambda expr: expr.args[1:] if expr.op == "select" else ())
-        is_exact = self.result.size > 2 and all(each.op in _EXACT for each in terms) and total not in self.of_gradients
+        terms = {each.op for each in topological(total.args, lambda expr: expr.args[1:] if expr.op == "select" else ())}
+        are_data = terms <= _EXACT and not terms <= {"select", "const"}
+        is_exact = self.result.size > 2 and are_data and total not in self.of_gradients
         return total.op == "loop_sum" and not is_exact
 
     def hoisted(self, expr: Expr) -> Expr:
