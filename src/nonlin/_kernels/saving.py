@@ -11,13 +11,12 @@ what it rounds itself: a norm's inputs are mostly held by its neighbours anyway,
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from nonlin._ir import primitives
-from nonlin._ir.derivative import derivative
-from nonlin._ir.expr import FALSE, TRUE, ZERO, Expr, condition, flag, node, select, variable
+from nonlin._ir.expr import TRUE, ZERO, Expr, condition, flag, variable
 from nonlin._ir.reductions import FOLDS
 from nonlin._ir.text import inline
 from nonlin._ir.tracing import Requirement
@@ -25,25 +24,22 @@ from nonlin._ir.walk import (
     ANNOTATIONS,
     evaluated_arguments,
     inputs_of,
-    rebuild,
     substitute,
     topological,
-    transform,
     variables,
 )
 from nonlin._kernels import dtypes
-from nonlin._kernels.cuts import minimum_cut
 from nonlin._kernels.dtypes import DType
 from nonlin._kernels.frames import Spans, span_of
 from nonlin._kernels.linear import Linear
 from nonlin._kernels.op import Op, derived, vjp
+from nonlin._kernels.slopes import Slopes, is_intermediate, slopes_of, with_slopes
 
 # In bytes an element. A mask counts as more than its bit, so that dozens of them, each a stream through the cache, do
 # not replace one float. It is still half of the byte that PyTorch keeps for a condition.
 _MASK = 0.5
 _FEW = 1 / 8  # of the elements; more sums than this are taken again instead of being kept
 _WRITTEN = 1.25  # so that x − mean is not written out merely to save a running mean
-_MEAN = ["loop_sum", "loop_count"]
 # No pole, period or jump: an argument that is rounded to 16 bits moves these by little. So it does a dividend.
 _GENTLE = ANNOTATIONS | primitives.SCALED | {
     "add", "sub", "mul", "neg", "abs", "fma", "times", "times_plus", "select", "wide", "stored", "half", "tanh",
@@ -92,7 +88,7 @@ def smallest(
 
     `shares` has about 1 / size for each loop of a frame.
     """
-    slopes, sizes = _slopes(op, wrt), {each: weight.size for each, weight in zip(op.inputs, weights, strict=True)}
+    slopes, sizes = slopes_of(op, wrt), {each: weight.size for each, weight in zip(op.inputs, weights, strict=True)}
     compute = dtypes.compute_type(result, high=False)
     types = {} if op.high else _types(op, slopes, weights, result, compute)
 
@@ -127,7 +123,7 @@ def smallest(
     return _scheme(op, wrt, cut, tuple(types[expr] for expr in cut if expr in types))
 
 
-def _types(op: Op, slopes: _Slopes, weights: Sequence[Weight], result: DType, compute: DType) -> dict[Expr, DType]:
+def _types(op: Op, slopes: Slopes, weights: Sequence[Weight], result: DType, compute: DType) -> dict[Expr, DType]:
     """The type in which each intermediate value would be kept. That is the result's, as in eager code, unless a wider
     one went into it, or a slope would magnify its rounding."""
     pairs = zip(op.inputs, weights, strict=True)
@@ -143,7 +139,7 @@ def _types(op: Op, slopes: _Slopes, weights: Sequence[Weight], result: DType, co
         for arg in expr.args[expr.op == "div" :]
     ]
     wide.update(topological(magnified, lambda expr: () if expr.is_condition else evaluated_arguments(expr)))
-    values = filter(_is_intermediate, topological(slopes.outputs))
+    values = filter(is_intermediate, topological(slopes.outputs))
     return {expr: compute if expr in wide and not _is_cast(expr, result) else result for expr in values}
 
 
@@ -165,122 +161,10 @@ def _tests_of(rounded: set[Expr], exprs: Sequence[Expr]) -> list[Expr]:
     return tests
 
 
-class _Slopes:
-    """Those of an op's values along the inputs `wrt`."""
-
-    sums: Sequence[Expr] = ()
-
-    def __init__(self, op: Op, wrt: tuple[int, ...]) -> None:
-        self.pieces = [piece for position in dict.fromkeys(wrt) for piece in op.pieces(position)]
-        self.outputs = _bare(op.outputs, [op.inputs[position] for position in wrt])
-        self._fixed = {op.inputs[position] for position in op.parameters if position not in wrt}
-        self._known: dict[Expr, list[Expr]] = {}
-
-    def of(self, value: Expr) -> list[Expr]:
-        if value not in self._known:
-            self._known[value] = [self._on_one_condition(derivative(value, piece)) for piece in self.pieces]
-        return self._known[value]
-
-    def stand_in(self, value: Expr, kept: Mapping[Expr, Expr]) -> Expr:
-        """Something with the value's derivatives, in terms of what is kept."""
-        return _with_slopes(zip(self.pieces, substitute(self.of(value), kept), strict=True))
-
-    def _on_one_condition(self, slope: Expr) -> Expr:
-        """A slope that is one of two things needs one mask, however many tests choose between them."""
-
-        def arms(expr: Expr) -> Sequence[Expr]:
-            return expr.args[1:] if expr.op == "select" and not self._fixed.issuperset(inputs_of([expr])) else ()
-
-        def in_first(expr: Expr, below: list[Expr]) -> Expr:
-            return select(expr.args[0], *below) if below else TRUE if expr is ends[0] else FALSE
-
-        ends = [expr for expr in topological([slope], arms) if not arms(expr)]
-        return select(*transform([slope], in_first, arms), *ends) if len(ends) == 2 else slope
-
-    def under(self, cut: Sequence[Expr]) -> list[Expr]:
-        """What the first derivatives compute from a cut, in order."""
-        roots, ends = [slope for y in self.outputs for slope in self.of(y)], set(cut)
-        order = topological(roots, lambda expr: () if expr in ends else evaluated_arguments(expr))
-        return [expr for expr in order if expr not in ends]
-
-    def cut(self, cost: Callable[[Expr], float], given: Container[Expr] = ()) -> tuple[Expr, ...] | None:
-        """It determines the slopes of the outputs, and of the intermediate values that it holds."""
-        values = dict.fromkeys(self.outputs)
-        while (cut := minimum_cut([slope for value in values for slope in self.of(value)], cost, given)) is not None:
-            if not (added := [expr for expr in cut if _is_intermediate(expr) and expr not in values]):
-                return tuple(cut)
-            values |= dict.fromkeys(added)
-        return None
-
-
-class _Links(_Slopes):
-    """With a frame, a value's slopes are those of all the links through which its tangent passes."""
-
-    def __init__(self, op: Op, wrt: tuple[int, ...]) -> None:
-        super().__init__(op, wrt)
-        self._spans, values = op.spans, topological(self.outputs, evaluated_arguments)
-        held = {expr for expr in values if expr.op in ("stop", "surrogate") and expr.args[0].op in FOLDS}
-        # A mean goes before its sum, which would overflow under a hook that packs into float16.
-        held |= {expr for expr in values if expr.op == "div" and [arg.op for arg in expr.args] == _MEAN}
-        self.sums = [expr for expr in values if expr.op in FOLDS or expr in held]
-        self._links: dict[Expr, Linear] = {}
-
-    def _linear(self, value: Expr) -> Linear:
-        if value not in self._links:
-            self._links[value] = Linear([value], self.pieces, self._spans)
-        return self._links[value]
-
-    def of(self, value: Expr) -> list[Expr]:
-        linear = self._linear(value)
-        return [link.slope for expr in linear.under(value) for link in linear.links[expr]]
-
-    def stand_in(self, value: Expr, kept: Mapping[Expr, Expr]) -> Expr:
-        linear, made = self._linear(value), {piece: piece for piece in self.pieces}
-        for expr in linear.under(value):
-            if expr not in made:
-                links = linear.links[expr]
-                slopes = substitute([link.slope for link in links], kept)
-                made[expr] = _with_slopes(zip((made[link.below] for link in links), slopes, strict=True))
-                if expr.op in FOLDS:
-                    made[expr] = node("loop_sum", (made[expr],), expr.attr)
-        return made.get(value, ZERO)
-
-
-@derived
-def _slopes(op: Op, wrt: tuple[int, ...]) -> _Slopes:
-    return (_Slopes if op.frame is None else _Links)(op, wrt)
-
-
-def _with_slopes(slopes: Iterable[tuple[Expr, Expr]]) -> Expr:
-    return primitives.declared(primitives.stop(ZERO), *slopes)
-
-
-def _is_intermediate(expr: Expr) -> bool:
-    return bool(expr.args) and not expr.is_condition
-
-
-def _bare(outputs: Sequence[Expr], moving: Sequence[Expr]) -> list[Expr]:
-    """Without the declarations that no derivative along `moving` reads, which would only keep their inputs alive."""
-    moved = set(moving)
-
-    def visit(expr: Expr, args: list[Expr]) -> Expr:
-        is_still = moved.isdisjoint(args)
-        if expr.op in ("from_output", "typed") or (expr.op == "surrogate" and expr.attr == primitives.CHANNELS):
-            return args[0]
-        if is_still and expr.op in ("stop", "declared", "surrogate"):
-            return args[0]
-        rebuilt = rebuild(expr, args)
-        if not is_still:
-            moved.add(rebuilt)
-        return rebuilt
-
-    return transform(outputs, visit)
-
-
 @derived
 def _scheme(op: Op, wrt: tuple[int, ...], cut: tuple[Expr, ...], types: tuple[DType, ...]) -> Scheme:
     """`types` has one for each intermediate value."""
-    slopes, values = _slopes(op, wrt), [*filter(_is_intermediate, cut)]
+    slopes, values = slopes_of(op, wrt), [*filter(is_intermediate, cut)]
     masks = [expr for expr in cut if expr.is_condition]
     if not (values or masks) and set(cut).issuperset(op.inputs):
         return everything(op)
@@ -310,7 +194,7 @@ def _with_stand_in(
     if last := op.inputs[0] in read and any(each.is_condition for each in kept):
         extra.append((x := variable(f"{op.names[0]}[kept]"), op.axes[0]))
         outputs = [
-            _with_slopes(zip(y.args[1::2], substitute(y.args[2::2], {op.inputs[0]: x}), strict=True)) for y in outputs
+            with_slopes(zip(y.args[1::2], substitute(y.args[2::2], {op.inputs[0]: x}), strict=True)) for y in outputs
         ]
     views = forward.frame.outputs if forward.frame else ()
     frame = op.frame and op.reframed([views[index] for index in results], views[: len(outputs)])
@@ -323,7 +207,7 @@ def _with_stand_in(
 def repeats(op: Op, wrt: tuple[int, ...], scheme: Scheme) -> list[tuple[int, Op, tuple[int, ...]]]:
     """For each large output that is not kept: its index, an op that gives its bits again, and the results which that
     op takes after the inputs. With the sums at hand, a norm is then one element-wise pass."""
-    forward, frame, outputs = scheme.forward, op.frame, _slopes(op, wrt).outputs
+    forward, frame, outputs = scheme.forward, op.frame, slopes_of(op, wrt).outputs
     if frame is None and scheme.results:
         return []
     carried = set(topological([expr for expr in topological(outputs) if expr.op == "wide"], _unrounded_arguments))
@@ -357,13 +241,13 @@ def _unrounded_arguments(expr: Expr) -> Sequence[Expr]:
 
 
 def _from_inputs(op: Op, wrt: tuple[int, ...]) -> Scheme | None:
-    return _scheme(op, wrt, _slopes(op, wrt).cut(lambda expr: 1 if expr.op == "var" else math.inf) or (), ())
+    return _scheme(op, wrt, slopes_of(op, wrt).cut(lambda expr: 1 if expr.op == "var" else math.inf) or (), ())
 
 
 def _from_masks(op: Op, wrt: tuple[int, ...]) -> Scheme | None:
     """Possible where the slopes depend on the data through conditions alone."""
     free = {op.inputs[position] for position in op.parameters}
-    cut = _slopes(op, wrt).cut(lambda expr: 1 if expr.is_condition else 0 if expr in free else math.inf)
+    cut = slopes_of(op, wrt).cut(lambda expr: 1 if expr.is_condition else 0 if expr in free else math.inf)
     return None if cut is None else _scheme(op, wrt, cut, ())
 
 
@@ -376,9 +260,9 @@ def _from_output(op: Op, wrt: tuple[int, ...]) -> Scheme | None:
     available, wanted = {output, *(op.inputs[position] for position in op.parameters)}, [op.inputs[k] for k in wrt]
     if op.frame is None:
         slopes = {each: slope for each, slope in zip(pairs[::2], pairs[1::2], strict=True) if each in {*wanted}}
-        twin, reached, needed = _with_slopes(slopes.items()), set(slopes), [*slopes.values()]
+        twin, reached, needed = with_slopes(slopes.items()), set(slopes), [*slopes.values()]
     else:  # a key may be a sum
-        twin = _with_slopes(zip(pairs[::2], pairs[1::2], strict=True))
+        twin = with_slopes(zip(pairs[::2], pairs[1::2], strict=True))
         linear = Linear([twin], wanted, Spans((*op.inputs, output), op.reframed(op.frame.outputs)))
         reached = set(linear.under(twin))
         needed = [link.slope for expr in reached for link in linear.links[expr]]
