@@ -66,7 +66,7 @@ class Blocked:
             return 1
         if len({stage.span for stage in large}) > 1 or any(each.role == "draw" for one in large for each in one.reads):
             return 1
-        *apart, together = (self._loops(stage, self.block) for stage in (*large, side_by_side(large)))
+        *apart, together = (self._loops(stage, self.block) for stage in (*large, self._together))
         *alone, joint = (route(loops, self._program(large[0]).compute) for loops in (*apart, together))
         is_alike = all(each.sizes == together.sizes for each in apart) and not any(e.packed for e in (*alone, joint))
         is_direct = not any(each.buffered for each in joint.routes)
@@ -105,6 +105,10 @@ class Blocked:
     def _is_light(self) -> bool:
         return sum(length(self._program(e).usual) + len(e.reads + e.writes) for e in self._large) <= _LIGHT
 
+    @cached_property
+    def _together(self) -> Stage:
+        return side_by_side(self._large)
+
     def _loops(self, stage: Stage, block: Shape, ahead: Iterable[Array] = ()) -> Loops:
         accuracy = self._accuracy[stage if stage.is_small else self._large[0]]
         return self._arenas.loops(stage, accuracy, block, ahead)
@@ -132,9 +136,8 @@ class Blocked:
     def _joint(self) -> _Part:
         reads = [(array, lag) for lag, stage in enumerate(self._large) for array in stage.reads]
         writes = [(array, lag) for lag, stage in enumerate(self._large) for array in stage.writes]
-        joint = side_by_side(self._large)
-        first_use = {array: lag for array, lag in reversed(reads + writes) if array in streams(joint)}
-        step = self._kernel(joint, self.block, first_use)
+        first_use = {array: lag for array, lag in reversed(reads + writes) if array in streams(self._together)}
+        step = self._kernel(self._together, self.block, first_use)
         return _Part(step, [*reads, *first_use.items(), *writes], self._full)
 
     def _slot(self, place: Place, read: tuple[Array, int] | None) -> blocks.Slot:

@@ -44,7 +44,7 @@ class Fold:
             cell.put(value)
         if self.kind == "largest":  # NaNs are looked for on the side, two vectors at a time
             for a, b in zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False):
-                found = f.cast("sext", self.v.compare("fcmp uno", a, b), self.v.of(self.v.bits))
+                found = f.cast("sext", f.compare("fcmp uno", a, b), self.v.of(self.v.bits))
                 self.nans.put(f.binary("or", self.nans.get(), found))
 
     def end_stretch(self) -> None:
@@ -58,7 +58,7 @@ class Fold:
             value = moves.halved(
                 f, f.binary("fadd", value, v.constant(0)), self._greater
             )  # −0 would depend on the order
-            nans = f.cast("bitcast", v.compare("icmp slt", self.nans.get(), v.splat(v.bits, 0)), f"i{v.lanes}")
+            nans = f.cast("bitcast", f.compare("icmp slt", self.nans.get(), v.splat(v.bits, 0)), f"i{v.lanes}")
             value, nan = f.cast("fpext", value, _ONE), Value(_ONE, "splat (double 0x7FF8000000000000)")
             value = f.select(f.emit("i1", f"icmp eq {nans}, 0"), value, nan)
         else:

@@ -38,6 +38,10 @@ class Run(NamedTuple):
         return [each for stage in self.stages for each in stage.writes if self.is_across(each)]
 
 
+def _fit(placement: Placement, accumulators: int) -> bool:
+    return accumulators <= _FEW_ACCUMULATORS or summing_tasks(prod(placement.sizes), accumulators) >= _FEWEST_TASKS
+
+
 class _Scheduler:
     def __init__(self, placement: Placement, stages: Sequence[Stage]) -> None:
         self.placement, self.stages = placement, stages
@@ -51,8 +55,7 @@ class _Scheduler:
         count = sum(
             self.placement.elements(each.span) for each in stage.writes if each.fold and each not in self.awaited
         )
-        everything = prod(self.placement.sizes)
-        return count <= _FEW_ACCUMULATORS or summing_tasks(everything, count) >= _FEWEST_TASKS
+        return _fit(self.placement, count)
 
     def bound(self, stage: Stage) -> Span:
         """The loops that a block has to hold whole."""
@@ -122,9 +125,7 @@ def schedule(placement: Placement) -> list[Run]:
 
 
 def _have_room(placement: Placement, runs: Sequence[Run]) -> bool:
-    everything = prod(placement.sizes)
-    counts = (sum(placement.elements(each.span) for each in run.across) for run in runs)
-    return all(count <= _FEW_ACCUMULATORS or summing_tasks(everything, count) >= _FEWEST_TASKS for count in counts)
+    return all(_fit(placement, sum(placement.elements(each.span) for each in run.across)) for run in runs)
 
 
 def shared_arrays(runs: Sequence[Run]) -> list[Array]:

@@ -45,11 +45,8 @@ class Staged:
             for array in (array for array in run.across if rows[array] > 1):
                 place, columns = arenas.access(array).place, placement.elements(array.span)
                 self.steps.append(folding_step(place, rows[array], columns, largest=array.fold == "loop_max"))
-        self.results, self.shared, self.private = (
-            placement.results,
-            arenas.shared.size,
-            arenas.private.size * arenas.places,
-        )
+        self.results = placement.results
+        self.shared, self.private = arenas.shared.size, arenas.private.size * arenas.places
 
     def _sums(self, run: Run) -> list[int]:
         return [self._placement.elements(each.span) * bool(each.fold) for each in run.stages[0].writes]

@@ -46,9 +46,6 @@ class Vectors:
         literal = f"0x{struct.pack('>d', value).hex()}" if self.compute.kind == "float" else int(value)
         return self.splat(element_type(self.compute), literal)
 
-    def compare(self, instruction: str, a: Value, b: Value) -> Value:
-        return self.f.emit(self.of("i1"), f"{instruction} {a}, {b.name}")
-
     def operation(self, expr: Expr, args: list[Value]) -> Value:
         f, op = self.f, expr.op
         if op in _ARITHMETIC:
@@ -56,7 +53,7 @@ class Vectors:
         if op in _INTRINSICS:
             return self._intrinsic(_INTRINSICS[op], *args)
         if op in _PREDICATES["float"]:
-            return self.compare(_PREDICATES[self.compute.kind][op], *args)
+            return self.f.compare(_PREDICATES[self.compute.kind][op], *args)
         if op in _BITWISE:
             words = [self._as(self.bits, arg) for arg in args]
             other = words[1] if expr.attr is None else self.splat(self.bits, expr.attr)
@@ -73,7 +70,7 @@ class Vectors:
             case "not":
                 return f.binary("xor", args[0], self.splat("i1", 1))
             case "signbit":
-                return self.compare("icmp slt", self._as(self.bits, args[0]), self.splat(self.bits, 0))
+                return self.f.compare("icmp slt", self._as(self.bits, args[0]), self.splat(self.bits, 0))
             case "select":
                 return f.select(*args)
             case "stored":
@@ -134,7 +131,7 @@ class Vectors:
         if dtype == self.compute:
             return value
         if dtype is dtypes.BOOL:
-            return self._to("zext", "i8", self.compare(_PREDICATES[self.compute.kind]["ne"], value, self.constant(0)))
+            return self._to("zext", "i8", self.f.compare(_PREDICATES[self.compute.kind]["ne"], value, self.constant(0)))
         if dtype.size >= 4:
             return self._to("fpext" if dtype.size == 8 else "fptrunc", element_type(dtype), value)
         if self.compute.size == 8:
@@ -162,7 +159,7 @@ class Vectors:
         return self.f.binary("add", self._with("add", word, 0x7FFF), tie_breaker)
 
     def without_payload(self, value: Value) -> Value:
-        return self.f.select(self.compare("fcmp uno", value, value), self.constant(math.nan), value)
+        return self.f.select(self.f.compare("fcmp uno", value, value), self.constant(math.nan), value)
 
     def unzip(self, words: Value) -> tuple[Value, Value]:
         """The even and the odd bfloat16s of a vector of pairs, as float32. No lane has to move."""
@@ -178,19 +175,19 @@ class Vectors:
         """A condition from one bit a lane. A plain bitcast is unpacked bit by bit on AVX2 once it meets an `and`."""
         word = self.f.cast("zext", self.f.cast("bitcast", packed, f"i{self.lanes}"), self.bits)
         each = Value(self.of(self.bits), f"<{', '.join(f'{self.bits} {1 << lane}' for lane in range(self.lanes))}>")
-        return self.compare("icmp eq", self.f.binary("and", self.f.splat(word, self.lanes), each), each)
+        return self.f.compare("icmp eq", self.f.binary("and", self.f.splat(word, self.lanes), each), each)
 
     def exceeds(self, magnitudes: Sequence[Value], limit: Value) -> Value:
         """Lanes in which any of the non-negative `magnitudes` is above `limit`, or is NaN. As integers these order
         the same way, and integer instructions leave the fma units free."""
         largest = reduce(partial(self._intrinsic, "smax"), [self._as(self.bits, each) for each in magnitudes])
-        return self.compare("icmp sgt", largest, self._as(self.bits, limit))
+        return self.f.compare("icmp sgt", largest, self._as(self.bits, limit))
 
     def _round_to_odd(self, value: Value) -> Value:
         """float64 to float32, truncated with a sticky last bit, so that rounding again equals rounding once."""
         nearest = self._to("fptrunc", "float", value)
         back = self._to("fpext", "double", nearest)
-        overshot = self.compare("fcmp ogt", self._intrinsic("fabs", back), self._intrinsic("fabs", value))
+        overshot = self.f.compare("fcmp ogt", self._intrinsic("fabs", back), self._intrinsic("fabs", value))
         truncated = self.f.binary("add", self._as("i32", nearest), self._to("sext", "i32", overshot))
-        inexact = self._to("zext", "i32", self.compare("fcmp one", back, value))
+        inexact = self._to("zext", "i32", self.f.compare("fcmp one", back, value))
         return self._as("float", self.f.binary("or", truncated, inexact))
