@@ -17,7 +17,7 @@ import nonlin.torch as nt
 
 STORED = Path(__file__).parent / "stored"
 RELEASES = sorted(each.name for each in STORED.glob("[0-9]*"))
-OTHERS = {"ActivationModule", "Learnable", "Report", "patch", "recompute", "register", "unpatch"}
+OTHERS = {"backend", "explain", "ActivationModule", "Learnable", "Report", "patch", "recompute", "register", "unpatch"}
 
 
 def modules():

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import nonlin
 from nonlin import math as m
-from nonlin._kernels import saving
+from nonlin._kernels import prices, saving
 from nonlin._kernels.dtypes import BFLOAT16
 
 SHAPE = (6, 40)
@@ -233,7 +233,7 @@ def test_the_catalog_keeps_no_rounded_value(name):
     """Its bounds hold for the exact inputs, whichever of them need gradients. rrelu may keep its mean slope."""
     formula = nonlin.catalog()[name]._formula
     op = formula.variant(formula.usual_selectors({each: 1.0 for each in ("beta", "clip") if each in formula.names})).op
-    weights = tuple(saving.Weight(BFLOAT16, 2 * len(op.pieces(k))) for k in range(len(op.inputs)))
+    weights = tuple(prices.Weight(BFLOAT16, 2 * len(op.pieces(k))) for k in range(len(op.inputs)))
     for choice in range(1, 2 ** len(op.inputs)):
         wrt = tuple(k for k in range(len(op.inputs)) if choice >> k & 1)
         scheme = (op.save and saving.preset(op, wrt, op.save)) or saving.smallest(op, wrt, weights, BFLOAT16)

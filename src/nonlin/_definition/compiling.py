@@ -38,3 +38,8 @@ def _in_graph(handle: str, method: str, args: tuple[Any, ...], kwargs: dict[str,
 
 
 _outside_graph = torch.compiler.disable(_run, reason="an activation of NumPy arrays or numbers runs outside the graph")
+
+
+def activation_behind(function: Any, args: Any) -> Any:
+    """The activation that a node of Dynamo's graph calls, or None. Its arguments are those of `_in_graph`."""
+    return BY_HANDLE.get(args[0]) if function is _in_graph else None

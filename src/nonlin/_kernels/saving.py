@@ -13,38 +13,20 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from nonlin._ir import primitives
-from nonlin._ir.expr import TRUE, ZERO, Expr, condition, flag, variable
+from nonlin._ir.expr import TRUE, Expr, condition, flag, variable
 from nonlin._ir.reductions import FOLDS
 from nonlin._ir.text import inline
 from nonlin._ir.tracing import Requirement
-from nonlin._ir.walk import (
-    ANNOTATIONS,
-    evaluated_arguments,
-    inputs_of,
-    substitute,
-    topological,
-    variables,
-)
+from nonlin._ir.walk import evaluated_arguments, inputs_of, substitute, topological, variables
 from nonlin._kernels import dtypes
 from nonlin._kernels.dtypes import DType
 from nonlin._kernels.frames import Spans, span_of
 from nonlin._kernels.linear import Linear
 from nonlin._kernels.op import Op, derived, vjp
+from nonlin._kernels.prices import Prices, Weight
 from nonlin._kernels.slopes import Slopes, is_intermediate, slopes_of, with_slopes
-
-# In bytes an element. A mask counts as more than its bit, so that dozens of them, each a stream through the cache, do
-# not replace one float. It is still half of the byte that PyTorch keeps for a condition.
-_MASK = 0.5
-_FEW = 1 / 8  # of the elements; more sums than this are taken again instead of being kept
-_WRITTEN = 1.25  # so that x − mean is not written out merely to save a running mean
-# No pole, period or jump: an argument that is rounded to 16 bits moves these by little. So it does a dividend.
-_GENTLE = ANNOTATIONS | primitives.SCALED | {
-    "add", "sub", "mul", "neg", "abs", "fma", "times", "times_plus", "select", "wide", "stored", "half", "tanh",
-    "half_tanh", "tanhshrink", "erf", "erfc", "ramp", "mish", "mish_slope",
-}  # fmt: skip
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,18 +43,11 @@ class Scheme:
     results: tuple[int, ...] = ()
     last: bool = False
     needs: Op | None = None  # it is valid only under this op's requirements
+    added: tuple[int, ...] = ()  # those of the results that the activation lacks
 
     def backward(self, wrt: tuple[int, ...], given: tuple[int, ...] = (0,)) -> Op:
         """It takes what `stand_in` does, then the gradients of the outputs `given`."""
-        inner = tuple(index for index in given if index and index in self.results)
-        return vjp(self.stand_in, wrt, given, inner)
-
-
-class Weight(NamedTuple):
-    """What it costs to keep an input."""
-
-    dtype: DType  # NUMBER for one that would not widen the type of a sum with it
-    size: float  # its bytes, over the elements of the result
+        return vjp(self.stand_in, wrt, given, tuple(index for index in given if index in self.added))
 
 
 @derived
@@ -88,85 +63,21 @@ def smallest(
 
     `shares` has about 1 / size for each loop of a frame.
     """
-    slopes, sizes = slopes_of(op, wrt), {each: weight.size for each, weight in zip(op.inputs, weights, strict=True)}
-    compute = dtypes.compute_type(result, high=False)
-    types = {} if op.high else _types(op, slopes, weights, result, compute)
-
-    def share(expr: Expr) -> float:
-        return math.prod(each for loop, each in enumerate(shares) if loop not in op.spans[expr])
-
-    sums = {expr for expr in slopes.sums if share(expr) <= _FEW}
-    if op.frame is not None:
-        types |= {expr: dtypes.FLOAT64 for expr in (*types, *sums) if op.frame.is_small(op.spans[expr])}
-        sums &= types.keys()
-
-    def cost(expr: Expr) -> float:
-        if (
-            op.frame
-            and slopes.sums
-            and expr.args
-            and not (op.frame.is_small(op.spans[expr]) or expr in sums or _is_cast(expr, result))
-        ):
-            return math.inf
-        if expr.is_condition:
-            return _MASK if op.frame is None else share(expr)
-        if expr not in types:
-            return sizes.get(expr, math.inf)
-        return 0 if expr in sums else types[expr].size * (1 if op.frame is None else _WRITTEN * share(expr))
-
-    def is_rounded(expr: Expr) -> bool:
-        return expr in types and types[expr].size < compute.size and not _is_cast(expr, result)
-
-    cut = slopes.cut(cost, sums)
+    prices = Prices(op, slopes := slopes_of(op, wrt), weights, result, shares)
+    cut = slopes.cut(prices.cost, prices.sums)
     assert cut is not None
-    cut += tuple(_tests_of(set(filter(is_rounded, cut)), slopes.under(cut)))
-    return _scheme(op, wrt, cut, tuple(types[expr] for expr in cut if expr in types))
-
-
-def _types(op: Op, slopes: Slopes, weights: Sequence[Weight], result: DType, compute: DType) -> dict[Expr, DType]:
-    """The type in which each intermediate value would be kept. That is the result's, as in eager code, unless a wider
-    one went into it, or a slope would magnify its rounding."""
-    pairs = zip(op.inputs, weights, strict=True)
-    wide = {each for each, (dtype, _) in pairs if dtype.kind == "float" and dtype != result}
-    for expr in topological(slopes.outputs):
-        is_cast = expr.op == "stored"
-        if expr.attr not in (None, result.name) if is_cast else not (expr.is_condition or wide.isdisjoint(expr.args)):
-            wide.add(expr)
-    magnified = [
-        arg
-        for expr in topological([slope for y in slopes.outputs for slope in slopes.of(y)], evaluated_arguments)
-        if not (expr.op in _GENTLE or expr.is_condition)
-        for arg in expr.args[expr.op == "div" :]
-    ]
-    wide.update(topological(magnified, lambda expr: () if expr.is_condition else evaluated_arguments(expr)))
-    values = filter(is_intermediate, topological(slopes.outputs))
-    return {expr: compute if expr in wide and not _is_cast(expr, result) else result for expr in values}
-
-
-def _is_cast(expr: Expr, dtype: DType) -> bool:
-    """Whether the formula itself rounds the value to this type, so that keeping it in that loses nothing."""
-    return expr.op == "stored" and expr.attr in (None, dtype.name)
-
-
-def _tests_of(rounded: set[Expr], exprs: Sequence[Expr]) -> list[Expr]:
-    """The comparisons that need masks, so that the backward pass takes the forward pass's branch. A sign survives."""
-    shaken, tests = set(rounded), []
-    for expr in exprs:
-        if shaken.isdisjoint(expr.args):
-            continue
-        if not expr.is_condition:
-            shaken.add(expr)
-        elif {*expr.args} - rounded != {ZERO}:
-            tests.append(expr)
-    return tests
+    cut = prices.with_masks(cut)
+    return scheme_of(op, slopes, cut, tuple(prices.types[expr] for expr in cut if expr in prices.types))
 
 
 @derived
-def _scheme(op: Op, wrt: tuple[int, ...], cut: tuple[Expr, ...], types: tuple[DType, ...]) -> Scheme:
-    """`types` has one for each intermediate value."""
-    slopes, values = slopes_of(op, wrt), [*filter(is_intermediate, cut)]
+def scheme_of(
+    op: Op, slopes: Slopes, cut: tuple[Expr, ...], types: tuple[DType, ...] = (), as_is: tuple[int, ...] = ()
+) -> Scheme:
+    """`types` has one for each intermediate value. The outputs `as_is` belong to the cut too."""
+    values = [*filter(is_intermediate, cut)]
     masks = [expr for expr in cut if expr.is_condition]
-    if not (values or masks) and set(cut).issuperset(op.inputs):
+    if not (values or masks or as_is) and set(cut).issuperset(op.inputs):
         return everything(op)
     leaves = [variable(f"kept[{k}]") for k in range(len(values))]
     leaves += [(variable if op.frame else flag)(f"mask[{k}]") for k in range(len(masks))]
@@ -175,8 +86,10 @@ def _scheme(op: Op, wrt: tuple[int, ...], cut: tuple[Expr, ...], types: tuple[DT
     added += [primitives.typed(mask, dtypes.BOOL.name) if op.frame else mask for mask in masks]
     frame = op.frame and op.reframed((), (*op.frame.outputs, *(op.frame.view_for(op.spans[expr]) for expr in kept)))
     forward = replace(op, outputs=(*op.outputs, *added), like=(*op.like, *[None] * len(added)), frame=frame)
-    outputs = [slopes.stand_in(y, kept) for y in (*slopes.outputs, *values)]
-    return _with_stand_in(op, forward if kept else op, outputs, leaves, range(len(op.outputs), len(forward.outputs)))
+    own = {slopes.outputs[index]: variable(f"y[{index}]") for index in as_is}
+    outputs = [slopes.stand_in(y, kept | own) for y in (*slopes.outputs, *values)]
+    results = *as_is, *range(len(op.outputs), len(forward.outputs))
+    return _with_stand_in(op, forward if kept else op, outputs, [*own.values(), *leaves], results)
 
 
 def _with_stand_in(
@@ -200,26 +113,31 @@ def _with_stand_in(
     frame = op.frame and op.reframed([views[index] for index in results], views[: len(outputs)])
     stand_in = op.with_inputs(extra, outputs=tuple(outputs), like=(None,) * len(outputs), requirements=(), frame=frame)
     inputs = frozenset(k for k, each in enumerate(op.inputs) if each in read)
-    return Scheme(forward, stand_in, inputs, tuple(results), last)
+    return Scheme(
+        forward, stand_in, inputs, tuple(results), last, added=tuple(k for k in results if k >= len(op.outputs))
+    )
 
 
 @derived
-def repeats(op: Op, wrt: tuple[int, ...], scheme: Scheme) -> list[tuple[int, Op, tuple[int, ...]]]:
-    """For each large output that is not kept: its index, an op that gives its bits again, and the results which that
-    op takes after the inputs. With the sums at hand, a norm is then one element-wise pass."""
+def repeats(
+    op: Op, wrt: tuple[int, ...], scheme: Scheme, chosen: tuple[int, ...] | None = None
+) -> list[tuple[int, Op, tuple[int, ...]]]:
+    """For each large output that is not kept, or else each that is `chosen`: its index, an op that gives its bits
+    again, and the results which that takes after the inputs. With the sums at hand, a norm is one element-wise pass."""
     forward, frame, outputs = scheme.forward, op.frame, slopes_of(op, wrt).outputs
-    if frame is None and scheme.results:
+    if frame is None and scheme.results and chosen is None:
         return []
     carried = set(topological([expr for expr in topological(outputs) if expr.op == "wide"], _unrounded_arguments))
     known = {}  # the results that hold all the bits of their values
     for index in scheme.results:
-        if index >= len(op.outputs) and (own := forward.own_type(index)) and own.kind == "float":
-            value = forward.outputs[index].args[0]
-            if _is_cast(value, own) or (own.size >= 4 and (value not in carried or value.op in FOLDS)):
+        if (own := forward.own_type(index)) and own.kind == "float":
+            value = outputs[index] if index < len(outputs) else forward.outputs[index].args[0]
+            is_cast = value.op == "stored" and value.attr in (None, own.name)
+            if is_cast or (own.size >= 4 and (value not in carried or value.op in FOLDS)):
                 known[index] = value
     leaves = {value: variable(f"kept[{index}]") for index, value in known.items()}
     found = []
-    for index in op.reals:
+    for index in op.reals if chosen is None else chosen:
         if index in scheme.results or (frame and frame.is_small(span_of(frame.outputs[index]))):
             continue
         y, own = substitute([outputs[index]], leaves)[0] if leaves else op.outputs[index], op.own_type(index)
@@ -241,14 +159,15 @@ def _unrounded_arguments(expr: Expr) -> Sequence[Expr]:
 
 
 def _from_inputs(op: Op, wrt: tuple[int, ...]) -> Scheme | None:
-    return _scheme(op, wrt, slopes_of(op, wrt).cut(lambda expr: 1 if expr.op == "var" else math.inf) or (), ())
+    slopes = slopes_of(op, wrt)
+    return scheme_of(op, slopes, slopes.cut(lambda expr: 1 if expr.op == "var" else math.inf) or ())
 
 
 def _from_masks(op: Op, wrt: tuple[int, ...]) -> Scheme | None:
     """Possible where the slopes depend on the data through conditions alone."""
-    free = {op.inputs[position] for position in op.parameters}
-    cut = slopes_of(op, wrt).cut(lambda expr: 1 if expr.is_condition else 0 if expr in free else math.inf)
-    return None if cut is None else _scheme(op, wrt, cut, ())
+    free, slopes = {op.inputs[position] for position in op.parameters}, slopes_of(op, wrt)
+    cut = slopes.cut(lambda expr: 1 if expr.is_condition else 0 if expr in free else math.inf)
+    return None if cut is None else scheme_of(op, slopes, cut)
 
 
 def _from_output(op: Op, wrt: tuple[int, ...]) -> Scheme | None:

@@ -24,19 +24,24 @@ _MEAN = ["loop_sum", "loop_count"]
 
 
 class Slopes:
-    """Those of an op's values along the inputs `wrt`."""
+    """Those of an op's values along the inputs `wrt`. With `by_outputs`, an output that has slopes in terms of itself
+    takes those, from its twin."""
 
     sums: Sequence[Expr] = ()
 
-    def __init__(self, op: Op, wrt: tuple[int, ...]) -> None:
+    def __init__(self, op: Op, wrt: tuple[int, ...], by_outputs: bool) -> None:
         self.pieces = [piece for position in dict.fromkeys(wrt) for piece in op.pieces(position)]
-        self.outputs = _bare(op.outputs, [op.inputs[position] for position in wrt])
+        twins = _twins(op.outputs) if by_outputs else {}
+        bare = _bare([*op.outputs, *twins.values()], [op.inputs[position] for position in wrt])
+        self.outputs = bare[: len(op.outputs)]
+        self.twins = {bare[index]: twin for index, twin in zip(twins, bare[len(op.outputs) :], strict=True)}
         self._fixed = {op.inputs[position] for position in op.parameters if position not in wrt}
         self._known: dict[Expr, list[Expr]] = {}
 
     def of(self, value: Expr) -> list[Expr]:
         if value not in self._known:
-            self._known[value] = [self._on_one_condition(derivative(value, piece)) for piece in self.pieces]
+            root = self.twins.get(value, value)
+            self._known[value] = [self._on_one_condition(derivative(root, piece)) for piece in self.pieces]
         return self._known[value]
 
     def stand_in(self, value: Expr, kept: Mapping[Expr, Expr]) -> Expr:
@@ -61,10 +66,14 @@ class Slopes:
         order = topological(roots, lambda expr: () if expr in ends else evaluated_arguments(expr))
         return [expr for expr in order if expr not in ends]
 
-    def cut(self, cost: Callable[[Expr], float], given: Container[Expr] = ()) -> tuple[Expr, ...] | None:
-        """It determines the slopes of the outputs, and of the intermediate values that it holds."""
+    def cut(
+        self, cost: Callable[[Expr], float], given: Container[Expr] = (), wanted: Sequence[Expr] = ()
+    ) -> tuple[Expr, ...] | None:
+        """It determines the slopes of the outputs and of its own intermediate values, and what is `wanted`."""
         values = dict.fromkeys(self.outputs)
-        while (cut := minimum_cut([slope for value in values for slope in self.of(value)], cost, given)) is not None:
+        while (
+            cut := minimum_cut([*(s for value in values for s in self.of(value)), *wanted], cost, given)
+        ) is not None:
             if not (added := [expr for expr in cut if is_intermediate(expr) and expr not in values]):
                 return tuple(cut)
             values |= dict.fromkeys(added)
@@ -74,8 +83,8 @@ class Slopes:
 class _Links(Slopes):
     """With a frame, a value's slopes are those of all the links through which its tangent passes."""
 
-    def __init__(self, op: Op, wrt: tuple[int, ...]) -> None:
-        super().__init__(op, wrt)
+    def __init__(self, op: Op, wrt: tuple[int, ...], by_outputs: bool) -> None:
+        super().__init__(op, wrt, by_outputs)
         self._spans, values = op.spans, topological(self.outputs, evaluated_arguments)
         held = {expr for expr in values if expr.op in ("stop", "surrogate") and expr.args[0].op in FOLDS}
         # A mean goes before its sum, which would overflow under a hook that packs into float16.
@@ -89,11 +98,11 @@ class _Links(Slopes):
         return self._links[value]
 
     def of(self, value: Expr) -> list[Expr]:
-        linear = self._linear(value)
+        linear = self._linear(value := self.twins.get(value, value))
         return [link.slope for expr in linear.under(value) for link in linear.links[expr]]
 
     def stand_in(self, value: Expr, kept: Mapping[Expr, Expr]) -> Expr:
-        linear, made = self._linear(value), {piece: piece for piece in self.pieces}
+        linear, made = self._linear(value := self.twins.get(value, value)), {piece: piece for piece in self.pieces}
         for expr in linear.under(value):
             if expr not in made:
                 links = linear.links[expr]
@@ -104,9 +113,26 @@ class _Links(Slopes):
         return made.get(value, ZERO)
 
 
+def slopes_of(op: Op, wrt: tuple[int, ...], by_outputs: bool = False) -> Slopes:
+    return _slopes(op, wrt, by_outputs and bool(_twins(op.outputs)))
+
+
 @derived
-def slopes_of(op: Op, wrt: tuple[int, ...]) -> Slopes:
-    return (Slopes if op.frame is None else _Links)(op, wrt)
+def _slopes(op: Op, wrt: tuple[int, ...], by_outputs: bool) -> Slopes:
+    return (Slopes if op.frame is None else _Links)(op, wrt, by_outputs)
+
+
+def _twins(outputs: Sequence[Expr]) -> dict[int, Expr]:
+    """By index, for each rounded output that declares slopes in terms of its value: something with those slopes."""
+    twins = {}
+    for index, output in enumerate(outputs):
+        rounded = output.args[0] if output.op == "typed" else output
+        if rounded.op == "stored" and rounded.args[0].op == "from_output":
+            y, when, *pairs = rounded.args[0].args
+            if when is TRUE:
+                pairs = substitute(pairs, {y: rounded})
+                twins[index] = with_slopes(zip(pairs[::2], pairs[1::2], strict=True))
+    return twins
 
 
 def with_slopes(slopes: Iterable[tuple[Expr, Expr]]) -> Expr:

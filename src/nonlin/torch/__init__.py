@@ -1,4 +1,4 @@
-"""PyTorch modules for the catalog and the norms, `patch` for models that exist already, and `recompute`."""
+"""PyTorch modules for the catalog and the norms, the backend of torch.compile, `patch` and `recompute`."""
 
 # ruff: noqa: E402
 from nonlin._extras import optional as _optional
@@ -20,6 +20,7 @@ from nonlin.torch._additional import (
     SwiGLU,
     Swish,
 )
+from nonlin.torch._compiling.backend import backend
 from nonlin.torch._functions import (
     BatchNorm1d,
     BatchNorm2d,
@@ -111,6 +112,7 @@ __all__ = [
     "Tanh",
     "Tanhshrink",
     "Threshold",
+    "backend",
     "patch",
     "recompute",
     "register",

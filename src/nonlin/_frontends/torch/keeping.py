@@ -16,7 +16,8 @@ from nonlin._kernels import saving
 from nonlin._kernels.dtypes import NUMBER
 from nonlin._kernels.frames import View, span_of
 from nonlin._kernels.op import Op
-from nonlin._kernels.saving import Scheme, Weight
+from nonlin._kernels.prices import Weight
+from nonlin._kernels.saving import Scheme
 
 _LEAST_SHARE = 12  # binary places; shares are powers of two, so that few sizes need a cut of their own
 

@@ -21,10 +21,12 @@ def _doubtful_address(tensor: torch.Tensor) -> int:
 
 
 def add_kernel(
-    lines: Lines, site: Site, values: Sequence[Any], args: Sequence[Any], spare: Sequence[Operand] = ()
-) -> list[str] | None:
+    lines: Lines, site: Site, values: Sequence[Any], args: Sequence[Any], spare: Sequence[Operand] = (),
+    layouts: Sequence[Operand] = (),
+) -> list[str] | None:  # fmt: skip
     """For values like these, whose tensors are plain. `args` are the op's inputs, and the lines have the site's names
-    and addresses. Returns the results, then an empty tensor for each of `spare`; or None if no kernel runs there."""
+    and addresses. Returns the results, then an empty tensor for each of `spare`; or None if no kernel runs there.
+    Without an out, the first results may be given `layouts`."""
     op, tensors = site.op, {position: values[position] for position in site.arrays}
     first, *others = tensors.values()
     # A kernel gets bare addresses, so nothing later would notice a second device. And under vmap a mask has been
@@ -37,7 +39,7 @@ def add_kernel(
         return None
     assert not any(isinstance(args[k], Operand) for k in op.used), "an input that is read was not kept"
     operands = [operand_of(op, k, each) for k, each in enumerate((*args, *(values[k] for k in site.out)))]
-    plan = device.plan(op, operands[: len(args)], operands[len(args) :])
+    plan = device.plan(op, operands[: len(args)], operands[len(args) :] or layouts)
     filled = [position for position, tensor in tensors.items() if tensor.numel()]
     checks.memory(op, *(values[position] for position in filled))
 

@@ -499,6 +499,35 @@ def saving() -> Saving:
     return found
 
 
+# Captured graphs
+
+
+class Captured(NamedTuple):
+    """For the fake tensors that Dynamo has run a graph on."""
+
+    is_written: Callable[[Tensor], bool]
+    saved: Callable[[Any], list[Tensor]]  # by one grad_fn; it raises RuntimeError if one has since been written to
+
+
+@_probed_when_needed(None)
+def captured() -> Captured | None:
+    @cache
+    def names(kind: type) -> list[str]:
+        return [name.removeprefix("_raw") for name in dir(kind) if name.startswith("_raw_saved_")]
+
+    def saved(node: Any) -> list[Tensor]:
+        own = isinstance(node, BackwardCFunction)
+        found = node.saved_tensors if own else [getattr(node, name) for name in names(node.__class__)]
+        flat = (each for value in found for each in (value if isinstance(value, tuple) else [value]))
+        return [each for each in flat if isinstance(each, Tensor)]
+
+    found, x = Captured(lambda tensor: tensor._version > 0, saved), _sample().requires_grad_()
+    y = x.exp()
+    _expect([each.data_ptr() for each in saved(y.grad_fn)] == [y.data_ptr()], not saved((x + 1).grad_fn))
+    _expect(not found.is_written(y), found.is_written((x + 1).mul_(2)[0]))
+    return found
+
+
 # Shapes, subclasses and modules
 
 

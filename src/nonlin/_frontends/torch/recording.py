@@ -19,6 +19,7 @@ from nonlin._kernels import dtypes
 from nonlin._kernels.framing import SEED
 from nonlin._kernels.layout import Operand
 from nonlin._kernels.op import Op, derived, jvp
+from nonlin._kernels.paths import Paths, pruned
 from nonlin._kernels.saving import Scheme, everything, repeats
 
 Tensor = torch.Tensor
@@ -40,6 +41,8 @@ class Kept(NamedTuple):
     scheme: Scheme | None = None  # None keeps all the inputs of any op
     anchored: bool = False
     for_tangents: bool = False
+    paths: Paths | None = None
+    repeated: tuple[int, ...] | None = None  # the outputs of which an observer is told, if not the usual ones
 
 
 class Record:
@@ -132,7 +135,10 @@ class Record:
 
     def _backward_route(self, given: tuple[int, ...]) -> Function:
         if (route := self._routes.get(given)) is None:
-            route = self._routes[given] = self._route(self._scheme.backward(self._kept.wrt, given), len(given))
+            wrt, paths, count = self._kept.wrt, self._kept.paths, len(given)
+            op, places = pruned(self._scheme, wrt, given, paths) if paths else (self._scheme.backward(wrt, given), None)
+            route = self._route(op, count) if op.outputs else lambda *_: ()
+            route = self._routes[given] = route if places is None else partial(_picked, route, count, places)
         return route
 
     @cached_property
@@ -162,7 +168,7 @@ class Record:
         return tuple(next(found) if index in op.reals else None for index in range(len(op.outputs)))
 
     def tell(self, observer: Observer, inputs: Sequence[Any], outputs: Sequence[Tensor]) -> None:
-        for index, op, results in repeats(self._site.op, self._kept.wrt, self._scheme):
+        for index, op, results in repeats(self._site.op, self._kept.wrt, self._scheme, self._kept.repeated):
             args = [*inputs, *(outputs[k] for k in results)]
             for k, arg in enumerate(args):
                 if isinstance(arg, Tensor) and k not in op.used and k not in self._site.channelwise:
@@ -173,6 +179,11 @@ class Record:
     def _again(self, op: Op, *args: Any) -> Any:
         site = Site.in_order(op, tuple(map(type, args)))
         return self._frontend.prepare(site._replace(channelwise=self._site.channelwise, several=False))(*args)
+
+
+def _picked(route: Function, count: int, places: Sequence[int], *values: Any) -> Gradients:
+    found = *route(*values), *values[-count:], None
+    return tuple([found[place] for place in places])
 
 
 @derived

@@ -1,0 +1,162 @@
+"""Which tensors of a graph share memory, which may change before the backward pass, and which autograd keeps.
+
+Dynamo has run the graph on fake tensors, and those still have their storages, versions and grad_fns.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from nonlin._frontends.torch.private import Captured
+from nonlin.torch._compiling import nodes
+
+# With other strides, or another p, these give their argument's memory where the fake tensors have had a copy.
+_MAY_SHARE = frozenset({"reshape", "reshape_as", "flatten", "ravel", "contiguous"})
+
+
+class Refused(Exception):
+    """The graph is to run as it is, for this reason."""
+
+
+@dataclass(eq=False)
+class Storage:
+    """The memory behind some nodes. An in-place call that nothing else can see counts as making a new one."""
+
+    nodes: list[Node] = field(default_factory=list)
+    writers: list[Node] = field(default_factory=list)  # those that may change it
+    is_foreign: bool = False  # it came from outside, or from a call that is not understood
+    is_shown: bool = False  # it goes outside, or to such a call, which may hook it, keep it or change it
+    is_kept: bool = False  # by eager autograd
+    is_parameter: bool = False
+
+    def is_private(self, members: Collection[Node] = ()) -> bool:
+        """Whether it stays as it is, if these nodes are fused."""
+        return not (self.is_foreign or self.is_shown) and self.is_unwritten(members)
+
+    def is_unwritten(self, members: Collection[Node] = ()) -> bool:
+        return all(writer in members for writer in self.writers)
+
+    @property
+    def readers(self) -> list[Node]:
+        return [user for node in self.nodes for user in node.users if user not in self.nodes]
+
+
+def _key(x: Tensor) -> Any:
+    try:
+        return StorageWeakRef(x.untyped_storage())
+    except RuntimeError:  # as for a sparse tensor
+        return id(x)
+
+
+class Storages:
+    """Those of a graph, which must not have been reordered since Dynamo ran it."""
+
+    def __init__(self, graph: Graph, captured: Captured) -> None:
+        self._of: dict[Node, list[Storage]] = {}
+        self._current: dict[Any, Storage] = {}  # by the fake storage
+        self._order = {node: position for position, node in enumerate(graph.nodes)}
+        self.hidden: defaultdict[Node, int] = defaultdict(int)  # bytes that a node keeps, of tensors that no node has
+        written = {
+            _key(x) for node in graph.nodes for x in nodes.tensors_in(nodes.value(node)) if captured.is_written(x)
+        }
+        self._last_use = {}
+        for node in graph.nodes:
+            for arg in node.all_input_nodes:
+                self._last_use[arg] = self._order[node]
+        for node in graph.nodes:
+            self._add(node, written)
+        self._find_kept(graph, captured)
+
+    def __getitem__(self, node: Node) -> Storage:
+        """That of a node which is one tensor."""
+        return self._of[node][0]
+
+    def behind(self, given: Iterable[Node]) -> list[Storage]:
+        return [storage for node in given for storage in self._of.get(node, ())]
+
+    def add(self, node: Node, like: Node | None = None, *, is_kept: bool = False) -> None:
+        """For a node that a rewrite has made: a view of `like`, or else a new tensor."""
+        self._of[node] = [Storage(is_kept=is_kept) if like is None else self[like]]
+        self[node].nodes.append(node)
+
+    def remove(self, node: Node) -> None:
+        for storage in self._of.pop(node):
+            storage.nodes.remove(node)
+            storage.writers = [writer for writer in storage.writers if writer is not node]
+
+    def is_view(self, node: Node) -> bool:
+        """Whether it has no memory of its own."""
+        own = self._of.get(node, ())
+        return all(storage.nodes[0] is not node for storage in own)
+
+    def _add(self, node: Node, written: set[Any]) -> None:
+        is_understood, read = nodes.is_understood(node), self.behind(node.all_input_nodes)
+        for storage in self.behind(nodes.updated(node)):
+            storage.writers.append(node)
+        if not is_understood:
+            for arg in node.all_input_nodes:
+                is_written = node.op != "output" and any(_key(x) in written for x in nodes.tensors_in(nodes.value(arg)))
+                for storage in self._of[arg]:
+                    storage.is_shown = True
+                    storage.writers += [node] * is_written
+        results = [*nodes.tensors_in(nodes.value(node))] if node.op != "output" else []
+        if is_understood and nodes.out_of_place(node):
+            target = self[node.args[0]]  # type: ignore[index]
+            target.writers.append(node)
+            is_last = all(self._last_use.get(each, 0) <= self._order[node] for each in target.nodes)
+            is_alone = sum(storage is target for storage in read) == 1
+            if is_last and is_alone and not (target.is_foreign or target.is_shown):
+                self._current = {key: each for key, each in self._current.items() if each is not target}
+        elif results and read and is_understood and self._may_share(node, written):
+            self._current[_key(results[0])] = read[0]
+        self._of[node] = [self._current.setdefault(_key(x), Storage()) for x in results]
+        for storage, x in zip(self._of[node], results, strict=True):
+            storage.nodes.append(node)
+            storage.is_foreign |= node.op in ("placeholder", "get_attr") or not is_understood
+            storage.is_parameter |= isinstance(x, torch.nn.Parameter)
+
+    def _may_share(self, node: Node, written: set[Any]) -> bool:
+        """Only a write can tell a copy from a view."""
+        if not isinstance(first := node.args[0] if node.args else None, Node) or (x := nodes.tensor(first)) is None:
+            return False
+        if node.target is torch.nn.functional.dropout and nodes.dropout_is_idle(node):
+            return True
+        may_share = nodes.name(node) in _MAY_SHARE or "dropout" in nodes.name(node)
+        is_sure_to_copy = node.target is torch.nn.functional.dropout and nodes.dropout_is_idle(node) is False
+        return may_share and not is_sure_to_copy and not written.isdisjoint((_key(x), _key(nodes.value(node))))
+
+    def _find_kept(self, graph: Graph, captured: Captured) -> None:
+        """A tensor that is changed in place has only its latest grad_fn, so that is booked to the latest node."""
+        latest = {id(x): node for node in graph.nodes for x in nodes.tensors_in(nodes.value(node))}
+        seen: set[Any] = set()
+        for node in graph.nodes:
+            own = [
+                x for x in nodes.tensors_in(nodes.value(node)) if latest[id(x)] is node or not captured.is_written(x)
+            ]
+            waiting = [x.grad_fn for x in own]
+            while waiting:
+                if (step := waiting.pop()) is None or step in seen:
+                    continue
+                seen.add(step)
+                waiting += [following for following, _ in step.next_functions]
+                if node.op == "placeholder":
+                    continue
+                try:
+                    saved = captured.saved(step)
+                except RuntimeError:
+                    raise Refused(
+                        "it overwrites a tensor that autograd has saved, so its backward pass fails"
+                    ) from None
+                for x in saved:
+                    if (storage := self._current.get(_key(x))) is not None:
+                        storage.is_kept = True
+                    else:
+                        self.hidden[node] += nodes.size_of(x)

@@ -1,0 +1,57 @@
+"""What the backend fuses, and its options."""
+
+import copy
+
+import pytest
+import torch
+from support.compiling import Spy, kernels_run, saved_bytes
+from torch import nn
+from torch.nn import functional as F
+
+import nonlin.torch
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm = nn.Linear(128, 128), nn.LayerNorm(128)
+        self.gate, self.up, self.down = nn.Linear(128, 256), nn.Linear(128, 256), nn.Linear(256, 128)
+
+    def forward(self, x):
+        h = self.norm(x + self.first(x))
+        return self.down(F.silu(self.gate(h)) * self.up(h))
+
+
+@pytest.mark.parametrize("backend", ["nonlin", nonlin.torch.backend])
+def test_a_block_runs_one_kernel_between_two_products(backend):
+    model, x = Block(), torch.randn(64, 128)
+    twin = copy.deepcopy(model)
+    compiled = torch.compile(twin, backend=backend, fullgraph=True)
+    compiled(x)
+    y, kernels = kernels_run(compiled, x)
+    assert kernels == ["add+layer_norm", "silu+mul"]
+    torch.testing.assert_close(y, expected := model(x))
+    y.square().sum().backward()
+    expected.square().sum().backward()
+    for ours, theirs in zip(twin.parameters(), model.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("recompute", "rows"), [(True, 2 * 128 + 2 * 256), (False, 3 * 128 + 3 * 256)])
+def test_a_product_keeps_a_recipe_unless_told_not_to(recompute, rows):
+    model, x = Block(), torch.randn(64, 128)
+    _, size = saved_bytes(torch.compile(model, backend=Spy(recompute=recompute)), x, weights=model.parameters())
+    assert size == pytest.approx(64 * 4 * rows, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"recompte": True}, "recompute, dropout, precision"),
+        ({"dropout": 0.1}, "True or False"),
+        ({"precision": "low"}, "'high'"),
+    ],
+)
+def test_a_bad_option_is_named(options, message):
+    with pytest.raises(Exception, match=message):
+        torch.compile(torch.sin, backend="nonlin", options=options)(torch.ones(3))
