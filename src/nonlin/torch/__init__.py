@@ -21,6 +21,7 @@ from nonlin.torch._additional import (
     Swish,
 )
 from nonlin.torch._compiling.backend import backend
+from nonlin.torch._compiling.explain import explain
 from nonlin.torch._functions import (
     BatchNorm1d,
     BatchNorm2d,
@@ -113,6 +114,7 @@ __all__ = [
     "Tanhshrink",
     "Threshold",
     "backend",
+    "explain",
     "patch",
     "recompute",
     "register",
