@@ -1,7 +1,7 @@
-"""The memory order that PyTorch gives a stretch's results.
+"""The memory order that PyTorch gives a stretch's results, and the one in which its kernel walks.
 
-It differs by operation, device and version, and fake tensors do not always have it. So the original calls are run once
-for each kind of layout among the inputs, and looked at.
+The former differs by operation, device and version, and fake tensors do not always have it. So the original calls are
+run once for each kind of layout among the inputs, and looked at.
 """
 
 from __future__ import annotations
@@ -14,9 +14,11 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from nonlin._frontends.torch.library import TORCH_DTYPES
+from nonlin._frontends.torch.library import TORCH_DTYPES, shape_of
 from nonlin._kernels import dtypes
-from nonlin._kernels.layout import dense
+from nonlin._kernels.frames import shape_in
+from nonlin._kernels.layout import Shape, broadcast_shape, dense
+from nonlin._kernels.op import Op
 from nonlin.torch._compiling.stretches import Stretch
 
 Order = tuple[int, ...]  # axes, from the slowest in memory to the fastest
@@ -33,6 +35,22 @@ def order_of(x: Tensor) -> Order:
 def is_dense(x: Tensor) -> bool:
     expected = dense(dtypes.BOOL, tuple(x.shape), order_of(x)).strides
     return all(size == 1 or a == b for size, a, b in zip(x.shape, x.stride(), expected, strict=True))
+
+
+def lead_shape(op: Op, values: Sequence[Any]) -> Shape:
+    """That of all the elements, for a stretch's op and its inputs."""
+    shapes = [(), *map(shape_of, values)]
+    if (frame := op.frame) is None:
+        return broadcast_shape(op, shapes)
+    others = frame._replace(inputs=((), *frame.inputs[1 : len(shapes)]))
+    return shape_in(frame.inputs[0], others.sizes(shapes))
+
+
+def lead_order(op: Op, whole: Shape, results: Sequence[Order], values: Sequence[Any]) -> Order:
+    """The one that most of the large tensors have."""
+    large = [order for k, order in enumerate(results) if op.frame is None or op.frame.outputs[k] == op.frame.inputs[0]]
+    large += [order_of(x) for x in values if shape_of(x) == whole and 0 not in x.stride()]
+    return max(large, key=large.count, default=tuple(range(len(whole))))
 
 
 def _kind(x: Any) -> Any:
