@@ -12,7 +12,7 @@ from nonlin._kernels.saving import Scheme
 
 class Paths(NamedTuple):
     reach: tuple[frozenset[int], ...]  # for each of the first outputs, the inputs to which its gradient leads
-    inputs: tuple[Hashable, ...]  # these are equal for arrays of one shape and dtype
+    inputs: tuple[Hashable, ...]  # these are equal for arrays of one dtype, whose axes of size 1 are the same
     outputs: tuple[Hashable, ...]
 
 
@@ -25,12 +25,11 @@ def pruned(scheme: Scheme, wrt: tuple[int, ...], given: tuple[int, ...], paths: 
     known = [index for index in given if index < len(paths.reach)]
     reached = tuple(k for k in wrt if len(known) < len(given) or any(k in paths.reach[index] for index in known))
     op = scheme.backward(reached, given)
-    passed = {
-        (g, paths.outputs[j]): n
-        for n, (g, j) in enumerate(zip(op.inputs[-len(given) :], given, strict=True))
-        if j in known
-    }
-    keys = {k: (y, paths.inputs[k]) for k, y in zip(reached, op.outputs, strict=True)}
+    # Two arrays of one pattern may run along different loops, and then one expression is summed in two ways.
+    read, made = (op.frame.inputs, op.frame.outputs) if op.frame else ([None] * len(op.inputs), [None] * len(reached))
+    gradients = enumerate(zip(op.inputs[-len(given) :], read[-len(given) :], given, strict=True))
+    passed = {(g, view, paths.outputs[j]): n for n, (g, view, j) in gradients if j in known}
+    keys = {k: (y, view, paths.inputs[k]) for k, y, view in zip(reached, op.outputs, made, strict=True)}
     written = {key: reached.index(k) for k, key in reversed(keys.items()) if key not in passed}
     if len(chosen := sorted(written.values())) == len(wrt):
         return op, None

@@ -42,7 +42,7 @@ class _Facts(NamedTuple):
 def _facts(alone: Stretch) -> _Facts | str:
     try:
         variant = alone.variant
-    except (TypeError, ValueError, IndexError) as error:
+    except (TypeError, ValueError, LookupError, ArithmeticError, AttributeError) as error:
         return re.sub(r"^([\w+.]+: )+", "", str(error)).replace("a formula", "a kernel")
     exprs = topological(variant.op.outputs)
     if any(axis is not None for axis in variant.op.axes) or variant.vectors:
@@ -89,6 +89,8 @@ def member(node: Node, storages: Storages, *, dropout: bool) -> Member | str:
     if activation_behind(node.target, node.args) is not None:
         if reason := _own_call(node):
             return reason
+    elif not node.args and node.all_input_nodes:
+        return "its tensor is passed by keyword"
     elif not (node.args and nodes.tensor(node) is not None and _is_in_table(pure_call(node)[0])):
         return "it has no element-wise form"
     if reason := _unsuited(node):
@@ -102,6 +104,8 @@ def member(node: Node, storages: Storages, *, dropout: bool) -> Member | str:
         return "it overwrites a tensor that is visible elsewhere"
     if storages.is_view(node) and not storages[node].is_private():
         return "it gives a view of a tensor that is visible elsewhere"
+    if len(statistics := nodes.updated(node)) > len({*statistics}):
+        return "its running mean and variance are one tensor"
     if isinstance(facts := _facts(stretch_of([node], node.all_input_nodes, [node])), str):
         return facts
     if facts.draws and not dropout:

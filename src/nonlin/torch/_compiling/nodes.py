@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import operator
 import re
 import sys
 from collections.abc import Hashable, Iterator
 from functools import cache
-from types import BuiltinFunctionType
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ _IN_PYTHON = frozenset({
     "grid_sample", "local_response_norm", "lp_pool1d", "lp_pool2d", "sym_float", "sym_int", "sym_max", "sym_min",
     "sym_not", "sym_sum", "sym_ite", "ndimension", "nelement", "tensor", "as_tensor",
 })  # fmt: skip
+_OBSERVERS = frozenset({"fused_moving_avg_obs_fake_quant"})  # they write, though their names do not say so
 _OPERATORS = frozenset(
     getattr(operator, name)
     for name in "abs add and_ eq floordiv ge getitem gt invert le lt matmul mod mul ne neg not_ or_ pos pow sub "  # noqa: SIM905
@@ -40,12 +42,6 @@ _AUGMENTED = {
     getattr(operator, f"i{name.rstrip('_')}"): getattr(operator, name)
     for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and_", "or_", "xor")
 }
-_INPLACE_AT = {
-    functional.dropout: 3, functional.relu: 1, functional.relu6: 1, functional.silu: 1, functional.mish: 1,
-    functional.selu: 1, functional.hardswish: 1, functional.hardsigmoid: 1, functional.elu: 2, functional.celu: 2,
-    functional.leaky_relu: 2, functional.hardtanh: 3, functional.threshold: 3, functional.rrelu: 4,
-    functional.dropout1d: 3, functional.dropout2d: 3, functional.dropout3d: 3, functional.alpha_dropout: 3,
-}  # fmt: skip
 
 
 def value(node: Any) -> Any:
@@ -148,7 +144,15 @@ def _only_computes(called: Any) -> bool:
         return True
     if (found := _home(called)) is None or found[1].startswith("_") or found[1].endswith("_"):
         return False
-    return found[1] in _IN_PYTHON or hasattr(torch.ops.aten, called.__name__)
+    overloads = _overloads(called.__name__) or _overloads(found[1])
+    return found[1] in _IN_PYTHON or (bool(overloads) and found[1] not in _OBSERVERS)
+
+
+@cache
+def _inplace_at(called: Any) -> int | None:
+    """The position of the parameter `inplace`, which comes last in the functions of PyTorch that have it."""
+    names = [*inspect.signature(called).parameters] if isinstance(called, FunctionType) and _home(called) else []
+    return names.index("inplace") if "inplace" in names else None
 
 
 def out_of_place(node: Node) -> tuple[Any, tuple[Any, ...], dict[str, Any]] | None:
@@ -158,28 +162,44 @@ def out_of_place(node: Node) -> tuple[Any, tuple[Any, ...], dict[str, Any]] | No
         return None
     if called in _AUGMENTED:
         return _AUGMENTED[called], args, kwargs
-    if (at := _INPLACE_AT.get(called)) is not None:
+    if (at := _inplace_at(called)) is not None:
         is_in_place = args[at] if len(args) > at else kwargs.pop("inplace", False)
         return (called, args[:at], kwargs) if is_in_place else None
     if (found := _home(called)) and re.fullmatch(r"[a-z]\w*[a-z\d]_", found[1]):
         twin = getattr(found[0], found[1][:-1], None)
-        return (twin, args, kwargs) if twin is not None and torch.Tag.inplace_view not in _tags(found[1]) else None
+        return (twin, args, kwargs) if twin is not None and not _is_inplace_view(found[1]) else None
     return None
 
 
 @cache
-def _tags(operation: str) -> frozenset[Any]:
+def _overloads(operation: str) -> list[Any]:
     packet = getattr(torch.ops.aten, operation, None)
-    return frozenset(
-        tag for overload in (packet.overloads() if packet else ()) for tag in getattr(packet, overload).tags
-    )
+    return [getattr(packet, each) for each in packet.overloads()] if hasattr(packet, "overloads") else []  # type: ignore[union-attr]
+
+
+def _is_inplace_view(operation: str) -> bool:
+    return any(torch.Tag.inplace_view in overload.tags for overload in _overloads(operation))
+
+
+def reshapes_in_place(node: Node) -> bool:
+    """As unsqueeze_ does. The fake value of every earlier node of that tensor then has the shape that it ends with."""
+    operation = name(node).partition(".")[0]
+    return node.op.startswith("call") and operation != "detach_" and _is_inplace_view(operation)
 
 
 def updated(node: Node) -> list[Node]:
     """The running statistics that it may write to, which no version counter shows."""
-    if not re.search("(batch|instance)_norm", name(node)):
+    if not (node.op.startswith("call") and re.search("(batch|instance)_norm", name(node))):
         return []
-    return [arg for arg in node.all_input_nodes[1:] if (x := tensor(arg)) is not None and not x.requires_grad]
+    given: list[Any] = node.all_input_nodes
+    if node.target in (functional.batch_norm, functional.instance_norm):
+        flag = ("training", False) if node.target is functional.batch_norm else ("use_input_stats", True)
+        given = (
+            [argument(node, 1, "running_mean"), argument(node, 2, "running_var")] if argument(node, 5, *flag) else []
+        )
+    elif node.args:
+        given = given[1:]
+    return [arg for arg in given if (x := tensor(arg)) is not None and not x.requires_grad]
 
 
 def is_understood(node: Node) -> bool:
@@ -200,6 +220,8 @@ def _is_understood(node: Node) -> bool:
         return node.args[1] in ("T", "mT", "H", "mH", "real", "imag", "shape")
     if (twin := out_of_place(node)) is not None:
         return _only_computes(twin[0])
+    if node.kwargs.get("inplace"):  # of a tensor that is passed by keyword
+        return False
     gives_values = isinstance(value(node), (Tensor, tuple, list, *NUMBERS))
     renormalizes = called in (functional.embedding, functional.embedding_bag) and argument(node, 3, "max_norm")
     return gives_values and _only_computes(called) and not renormalizes

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,7 +35,7 @@ class Storage:
     writers: list[Node] = field(default_factory=list)  # those that may change it
     is_foreign: bool = False  # it came from outside, or from a call that is not understood
     is_shown: bool = False  # it goes outside, or to such a call, which may hook it, keep it or change it
-    is_kept: bool = False  # by eager autograd
+    is_kept: bool = False  # by eager autograd, which then forbids writing to it
     is_parameter: bool = False
 
     def is_private(self, members: Collection[Node] = ()) -> bool:
@@ -60,6 +61,8 @@ class Storages:
     """Those of a graph, which must not have been reordered since Dynamo ran it."""
 
     def __init__(self, graph: Graph, captured: Captured) -> None:
+        if reshaping := next(filter(nodes.reshapes_in_place, graph.nodes), None):
+            raise Refused(f"{nodes.name(reshaping)} changes a tensor's shape in place")
         self._of: dict[Node, list[Storage]] = {}
         self._current: dict[Any, Storage] = {}  # by the fake storage
         self._order = {node: position for position, node in enumerate(graph.nodes)}
@@ -136,19 +139,16 @@ class Storages:
     def _find_kept(self, graph: Graph, captured: Captured) -> None:
         """A tensor that is changed in place has only its latest grad_fn, so that is booked to the latest node."""
         latest = {id(x): node for node in graph.nodes for x in nodes.tensors_in(nodes.value(node))}
-        seen: set[Any] = set()
+        shown = [node for node in graph.nodes if any(each.is_shown or each.is_foreign for each in self._of[node])]
+        # The steps behind a result that nothing reads are dropped, and what they have saved with them.
+        unseen = _steps_behind(x for node in shown for x in nodes.tensors_in(nodes.value(node)))
         for node in graph.nodes:
             own = [
                 x for x in nodes.tensors_in(nodes.value(node)) if latest[id(x)] is node or not captured.is_written(x)
             ]
-            waiting = [x.grad_fn for x in own]
-            while waiting:
-                if (step := waiting.pop()) is None or step in seen:
-                    continue
-                seen.add(step)
-                waiting += [following for following, _ in step.next_functions]
-                if node.op == "placeholder":
-                    continue
+            steps = _steps_behind(own, unseen)
+            unseen -= steps
+            for step in () if node.op == "placeholder" else steps:
                 try:
                     saved = captured.saved(step)
                 except RuntimeError:
@@ -160,3 +160,20 @@ class Storages:
                         storage.is_kept = True
                     else:
                         self.hidden[node] += nodes.size_of(x)
+        for node in graph.nodes:
+            if "data" in nodes.name(node) and not nodes.is_understood(node) and self.is_view(node):
+                for storage in self._of[node]:  # saving x.data does not forbid writing to x
+                    storage.is_kept = False
+
+
+def _steps_behind(tensors: Iterable[Tensor], among: Collection[Any] | None = None) -> set[Any]:
+    """Their grad_fns, and those that these lead to."""
+    found, waiting = set[Any](), list[Any]()
+    for x in tensors:
+        with suppress(RuntimeError):  # a view that was made under no_grad, and then written to, refuses to tell
+            waiting.append(x.grad_fn)
+    while waiting:
+        if (step := waiting.pop()) is not None and step not in found and (among is None or step in among):
+            found.add(step)
+            waiting += [following for following, _ in step.next_functions]
+    return found

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import fx
 from torch.fx import Node
@@ -30,7 +31,16 @@ from nonlin._operations.kinks import truth
 from nonlin.torch._compiling import nodes
 
 # They take a shape or a dtype from these arguments, but no gradient leads there.
-_MODELS = {"detach": 0, "zeros_like": 0, "ones_like": 0, "full_like": 0, "fill": 0, "expand_as": 1}
+_MODELS = dict.fromkeys(
+    ("detach", "zeros_like", "ones_like", "full_like", "fill", "new_zeros", "new_ones", "new_full"), 0
+)
+_MODELS |= dict.fromkeys(("expand_as", "type_as", "to"), 1)
+# They round their operands to one dtype before they compare them, so that 0.1 equals the bfloat16 nearest to it.
+_COMPARING = frozenset({
+    "eq", "ne", "lt", "le", "gt", "ge", "not_equal", "less", "less_equal", "greater", "greater_equal", "clamp", "clip",
+    "clamp_min", "clamp_max", "maximum", "minimum", "fmax", "fmin",
+})  # fmt: skip
+_MAY_RETURN_ARGUMENT = frozenset({"detach", "dropout", "to", "pos", "positive", "conj", "real", "expand_as"})
 _LAYOUT_ALONE = frozenset({"contiguous", "clone", "view", "reshape", "view_as", "reshape_as", "expand"})
 
 
@@ -54,6 +64,8 @@ class Step(NamedTuple):
     pure: tuple[Any, ...]  # likewise, but out of place, and with None for what only changes a layout
     dtype: DType
     is_rounded: bool  # to its dtype, as in eager code; other values stay in the compute type
+    is_in_place: bool
+    compares_in: DType | None
 
 
 def _frozen(given: Any, slots: dict[Node, Slot]) -> Any:
@@ -86,9 +98,21 @@ def pure_call(node: Node) -> tuple[Any, Any, Any]:
     """The function, the arguments and the keywords that a formula would be written with."""
     if (activation := activation_behind(node.target, node.args)) is not None:
         return activation, node.args[2], node.args[3]
-    if nodes.name(node) in _LAYOUT_ALONE and nodes.shape(node) == nodes.shape(node.args[0]):  # type: ignore[arg-type]
+    if nodes.name(node) in _LAYOUT_ALONE and _is_alike(node, node.args[0]):
         return None, node.args[:1], {}
     return nodes.out_of_place(node) or (nodes.function(node), node.args, node.kwargs)
+
+
+def _is_alike(node: Node, other: Any) -> bool:
+    return nodes.shape(node) == nodes.shape(other) and nodes.value(node).dtype is nodes.value(other).dtype
+
+
+def _compared_dtype(node: Node) -> DType | None:
+    if nodes.name(node).strip("_") not in _COMPARING:
+        return None
+    floats = [x for x in map(nodes.tensor, node.all_input_nodes) if x is not None and x.is_floating_point()]
+    deciding = {DTYPES[x.dtype] for x in [x for x in floats if x.ndim] or floats}
+    return deciding.pop() if len(deciding) == 1 and dtypes.FLOAT64 not in deciding else None
 
 
 def _kind(node: Node) -> DType:
@@ -104,7 +128,8 @@ def stretch_of(
         called, args, kwargs = pure_call(node)
         original = node.target, _frozen(node.args, slots), _frozen(node.kwargs, slots)
         pure = called, _frozen(args, slots), _frozen(kwargs, slots)
-        steps.append(Step(original, pure, _kind(node), node in rounded or node in outputs))
+        is_rounded, is_in_place = node in rounded or node in outputs, nodes.out_of_place(node) is not None
+        steps.append(Step(original, pure, _kind(node), is_rounded, is_in_place, _compared_dtype(node)))
     return _interned(tuple(map(_kind, inputs)), tuple(steps), tuple(slots[node].number for node in outputs))
 
 
@@ -138,8 +163,12 @@ class Stretch:
     @cached_property
     def overwritten(self) -> frozenset[int]:
         """The inputs that the original may write to."""
-        targets = [step.pure[1][1].number for step in self.steps if _is_in_place(step)]
-        return frozenset(number for number in (*targets, *self.updated) if number < len(self.kinds))
+        written = set(self.updated)
+        for number, step in reversed([*enumerate(self.steps, len(self.kinds))]):
+            may_be_view = step.pure[0] is None or step.pure[0].__name__ in _MAY_RETURN_ARGUMENT
+            if step.is_in_place or (may_be_view and number in written):
+                written.update(_slots(step.pure[1])[:1])
+        return frozenset(number for number in written if number < len(self.kinds))
 
     @cached_property
     def updated(self) -> list[int]:
@@ -201,12 +230,6 @@ class Stretch:
 _interned = lru_cache(maxsize=4096)(Stretch)
 
 
-def _is_in_place(step: Step) -> bool:
-    (target, *original), (called, *pure) = step.original, step.pure
-    is_renamed = getattr(target, "__name__", target) != getattr(called, "__name__", None)
-    return called is not None and calls.torch_entry(called) is not None and (is_renamed or original != pure)
-
-
 def _is_same(a: Op, b: Op) -> bool:
     return (a.frame, a.high) == (b.frame, b.high) and [*map(id, a.outputs)] == [*map(id, b.outputs)]
 
@@ -218,6 +241,8 @@ def _typed(y: Expr, dtype: DType) -> Expr:
 def _evaluated(step: Step, values: Sequence[Expr]) -> Expr:
     called, args, kwargs = step.pure
     args, kwargs = _thawed(args, values), _thawed(kwargs, values)
+    if dtype := step.compares_in:
+        args, kwargs = [_narrowed(x, dtype) for x in args], {name: _narrowed(x, dtype) for name, x in kwargs.items()}
     if called is None:
         y = args[0]
     elif (entry := calls.torch_entry(called)) is not None:
@@ -231,6 +256,23 @@ def _evaluated(step: Step, values: Sequence[Expr]) -> Expr:
     y = _with_own_dtype(real(y), step.dtype)
     is_rounded = y.op == "stored" and y.attr == step.dtype.name
     return primitives.rounded(y, step.dtype.name) if step.is_rounded and not is_rounded else y
+
+
+def _narrowed(x: Any, dtype: DType) -> Any:
+    if type(x) in (int, float):
+        return _nearest(x, dtype)
+    is_input = isinstance(x, Expr) and x.op == "var"
+    return primitives.rounded(x, dtype.name) if is_input and dtype.size == 2 else x
+
+
+def _nearest(number: float, dtype: DType) -> float:
+    """By way of float32, as in PyTorch."""
+    with np.errstate(over="ignore"):
+        single = np.float32(number)
+        if dtype is not dtypes.BFLOAT16 or not np.isfinite(single):
+            return float(single.astype(np.float16) if dtype is dtypes.FLOAT16 else single)
+    bits = int(single.view(np.uint32))
+    return float(np.uint32((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000).view(np.float32))
 
 
 def _with_own_dtype(y: Expr, dtype: DType) -> Expr:
