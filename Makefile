@@ -18,7 +18,7 @@ TORCH_SLICE := tests/pytorch/test_eager.py tests/pytorch/test_modes.py tests/pyt
 	tests/pytorch/test_framed_transforms.py tests/modules/test_function_modules.py
 JAX_TESTS := tests/frontends/test_jax.py
 
-.PHONY: demo test lint bench stress test-arm test-packaging test-tensorflow test-versions test-version-ends gpu-check generate clean
+.PHONY: demo test lint bench stress test-architectures test-arm test-packaging test-tensorflow test-versions test-version-ends gpu-check generate clean
 
 demo: $(READY)
 	$(BIN)/python examples/train_digits.py
@@ -38,6 +38,9 @@ bench: $(READY)
 
 stress: $(READY)
 	$(BIN)/pytest -q -m long
+
+test-architectures: $(READY)
+	$(call parallel,.venv) -m "" tests/compiling/test_architectures.py
 
 test-arm: $(READY)
 	tools/fetch_aarch64.sh build/aarch64 $(BIN)/python
