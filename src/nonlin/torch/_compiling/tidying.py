@@ -1,4 +1,4 @@
-"""Rewrites that change no bit of any result, and clear the way for fusion."""
+"""Rewrites that change nothing but rounding, and clear the way for fusion."""
 
 from __future__ import annotations
 
@@ -12,7 +12,12 @@ from torch.nn import functional
 
 from nonlin._frontends.torch.private import Captured
 from nonlin.torch._compiling import nodes
+from nonlin.torch._compiling.disguises import unmask
+from nonlin.torch._compiling.editing import Editor, made, replace
+from nonlin.torch._compiling.pieces import join_slices
+from nonlin.torch._compiling.sharing import share_results
 from nonlin.torch._compiling.storages import Storages
+from nonlin.torch._compiling.views import move_views
 
 _CASTS = frozenset({"to", "type", "type_as", "float", "double", "half", "bfloat16", "bool"})
 # Autocast gives these their operands in 16 bits.
@@ -28,22 +33,10 @@ def tidy(graph: Graph, captured: Captured) -> Storages:
     storages = Storages(graph, captured)
     _drop_identities(graph, storages)
     _show_autocasts(graph, storages)
+    editor = Editor(graph, storages)
+    for rewrite in (unmask, join_slices, share_results, move_views):
+        rewrite(editor)
     return storages
-
-
-def replace(node: Node, other: Any) -> None:
-    """By another node, or by a constant."""
-    for user in [*node.users]:
-        user.args = torch.fx.map_arg(user.args, lambda arg: other if arg is node else arg)
-        user.kwargs = torch.fx.map_arg(user.kwargs, lambda arg: other if arg is node else arg)
-    node.graph.erase_node(node)
-
-
-def made(graph: Graph, function: Any, args: tuple[Any, ...], example: Any, source: Node) -> Node:
-    """A new call at the graph's point of insertion, which has its place in the source from another."""
-    node = graph.create_node("call_method" if isinstance(function, str) else "call_function", function, args)
-    node.meta.update(example_value=example, stack_trace=source.meta.get("stack_trace"))
-    return node
 
 
 def _settle_numbers(graph: Graph) -> None:
