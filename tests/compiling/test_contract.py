@@ -80,7 +80,7 @@ def an_unused_output_with_infinite_slopes(x, y, plain, row, channel):
 
 
 def a_model_for_a_dtype(x, y, plain, row, channel):
-    return ((x.tanh() * y.new_ones(()) + plain.type_as(row)).sin(),)
+    return ((x.tanh() * y.new_ones(()) + plain.type_as(row) + torch.fill(channel[0], 2)).sin(),)
 
 
 def numbers_out_of_range(x, y, plain, row, channel):

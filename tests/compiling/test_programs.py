@@ -20,17 +20,15 @@ def _runs(function, arguments):
     return True
 
 
-def check(program):
-    """Whether it ran a kernel of the backend's."""
+def _compare(program, backend):
+    """The compiled function, or None if there is nothing to compare it with."""
     torch.compiler.reset()
     eager, exact, eps = program.function(), program.function(is_exact=True), _EPS[program.coarsest]
-    compiled = torch.compile(
-        program.function(), backend=(spy := Spy(recompute=program.recompute)), dynamic=program.dynamic
-    )
+    compiled = torch.compile(program.function(), backend=backend, dynamic=program.dynamic)
     for batch in (3, 5) if program.dynamic else (3,):
         arguments = partial(program.arguments, batch)
         if not (_runs(eager, arguments()) and _runs(exact, arguments(True))):
-            return False
+            return None
         (facts, ours), (expected, theirs) = observed(compiled, *arguments()), observed(eager, *arguments())
         for name, fact in facts.items():
             assert fact == expected[name], f"{name}: {fact} for {expected[name]}"
@@ -38,7 +36,20 @@ def check(program):
     places = allowed_writes(exact, partial(arguments, True), allowed_writes(eager, arguments))
     ours, theirs = after_writes(compiled, *arguments(), places), after_writes(eager, *arguments(), places)
     assert_as_accurate(ours, theirs, after_writes(exact, *arguments(True), places), eps)
-    return not {*spy.fused}.isdisjoint(kernels_run(compiled, *arguments()[1])[1])
+    return compiled
+
+
+def check(program):
+    """Whether it ran a kernel of the backend's. A fault that Dynamo has with any backend does not count."""
+    try:
+        compiled = _compare(program, spy := Spy(recompute=program.recompute))
+    except (AssertionError, RuntimeError):
+        try:
+            _compare(program, "eager")
+        except (AssertionError, RuntimeError):
+            return False
+        raise
+    return bool(compiled) and not {*spy.fused}.isdisjoint(kernels_run(compiled, *program.arguments()[1])[1])
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import nonlin
 
@@ -45,11 +46,13 @@ _REDUCING = _rows("""
     F.layer_norm({x}, {x}.shape[-1:], row, row2, 0.1); F.layer_norm({x}, {x}.shape[1:], eps=0.1)
     F.rms_norm({x}, {x}.shape[-1:], row, 0.1); F.group_norm({x}, 2, channel, channel2, 0.1)
     F.batch_norm({x}, mean, var, channel, channel2, True, 0.1, 0.1); F.batch_norm({x}, mean, var, training=True)
-    F.batch_norm({x}, shift, scale, channel, channel2); F.instance_norm({x}, mean, var, channel, eps=0.1)
+    F.batch_norm({x}, shift, scale, channel, channel2)
+    F.instance_norm({x}, mean, var, channel, eps=0.1)
 """)
 _VIEWS = _rows("""
     {x}.view({x}.shape); {x}.view(-1, {x}.shape[-1]); {x}.reshape({x}.shape[0], -1); {x}.reshape({y}.shape)
-    {x}.transpose(0, {d}); {x}.transpose(-1, -2); {x}.mT; {x}.movedim({d}, -1); {x}.permute(0, 2, 3, 1); {x}.contiguous()
+    {x}.transpose(0, {d}); {x}.transpose(-1, -2); {x}.mT; {x}.movedim({d}, -1); {x}.permute(0, 2, 3, 1)
+    {x}.contiguous()
     {x}[0]; {x}[:1]; {x}[..., :1]; {x}[..., ::2]; {x}[:, 1:]; {x}[...]; {x}.chunk(2, {d})[1]; {x}.unbind({d})[0]
     {x}.expand_as({y}); {x}.expand(2, *{x}.shape); {x}.unsqueeze({d}); {x}[None]; {x}.squeeze({d}); {x}.view_as({y})
     {x}.contiguous(memory_format=torch.channels_last); {x}.transpose(0, {d}).sin().transpose(0, {d})
@@ -59,6 +62,7 @@ _HEAVY = _rows("""
     {x} @ matrix; {x} @ matrix; F.linear({x}, matrix, row); F.linear({x}, matrix); {x} @ {y}.mT; {x}.cumsum({d})
     F.conv2d({x}, kernel, channel, padding=1); F.conv2d(F.pad({x}, (1, 1, 1, 1)), kernel); F.pad({x}, (1, -1))
     torch.cat([{x}, {y}], {d}); torch.stack([{x}, {y}]).sum(0); {x}.roll(1, {d}); {x}.flip({d})
+    outside({x}); checkpoint(lambda a, b: (a * b).tanh() + a, {x}, {y}, use_reentrant=False)
 """)
 _WRITES = _rows("""
     {v} = {x}.{unary}_(); {x}.{unary}_(); {v} = torch.{unary}_({x}); {v} = {x}.{binary}_({y}); {x}.mul_({k})
@@ -77,6 +81,12 @@ _CASTS = _rows(
 _KINDS = {"elementwise": 11, "reducing": 3, "view": 2.5, "heavy": 2.5, "write": 3.5, "cast": 1}
 _TEMPLATES = dict(zip(_KINDS, (_ELEMENTWISE, _REDUCING, _VIEWS, _HEAVY, _WRITES, _CASTS), strict=True))
 _NUMBERS = "0.1", "0.5", "2", "-1.5", "1", "0.3", "number", "count", "x0.shape[0]"
+
+
+@torch.compiler.disable
+def _outside(x):
+    """It breaks the graph."""
+    return x
 
 
 class Input(NamedTuple):
@@ -112,7 +122,14 @@ class Program(NamedTuple):
         return f"def program({', '.join(self.inputs)}, number, count):\n" + "".join(f"    {each}\n" for each in body)
 
     def function(self, is_exact=False):
-        names = {"torch": torch, "F": functional, "nonlin": nonlin, "__name__": __name__}
+        names = {
+            "torch": torch,
+            "F": functional,
+            "nonlin": nonlin,
+            "outside": _outside,
+            "checkpoint": checkpoint,
+            "__name__": __name__,
+        }
         exec(self.source(is_exact), names)
         return names["program"]
 
@@ -172,12 +189,12 @@ def _values(program):
     return values if are_moderate and are_known and all(g is None or g.abs().max() < 1e4 for g in found) else None
 
 
-def _statement(rng, values, name, has_autocast):
+def _statement(rng, values, name, weights, has_autocast):
     def chosen(is_mask, decay):
         names = [each for each, x in values.items() if (x.dtype is torch.bool) == is_mask]
         return rng.choices(names, [decay**k + 0.03 for k in reversed(range(len(names)))])[0]
 
-    kind = rng.choices([*_KINDS], _KINDS.values())[0]
+    kind = rng.choices([*_KINDS], weights)[0]
     x, dtype = chosen(False, 0.35), rng.choices(FLOATS, (4, 2, 1, 1))[0]
     fields = {
         "v": name, "x": x, "y": chosen(False, 0.9), "z": chosen(False, 0.9), "m": chosen(True, 0.5),
@@ -198,13 +215,14 @@ def _statement(rng, values, name, has_autocast):
 
 def program_of(seed):
     rng = random.Random(seed)
-    inputs, length, has_autocast = _inputs(rng), rng.randrange(4, 14), rng.random() < 0.12
+    inputs, length, has_autocast = _inputs(rng), rng.randrange(4, 17), rng.random() < 0.12
     names = ["mask", "x4", "x3", "x2", "x1", "x0"]
     program = Program(inputs, [], names, rng.random() < 0.25, rng.random() < 0.8, torch.float64)
     values, types = _values(program), {inputs["x0"].dtype}
+    weights = [weight * rng.choice((0.5, 1, 1, 3)) for weight in _KINDS.values()]
     while len(program.lines) < length:
         name = f"v{len(program.lines)}"
-        line = _statement(rng, dict(zip(program.outputs, values, strict=True)), name, has_autocast)
+        line = _statement(rng, dict(zip(program.outputs, values, strict=True)), name, weights, has_autocast)
         longer = program._replace(
             lines=[*program.lines, line], outputs=program.outputs + [name] * (f"{name} = " in line[0])
         )

@@ -89,7 +89,7 @@ def member(node: Node, storages: Storages, *, dropout: bool) -> Member | str:
     if activation_behind(node.target, node.args) is not None:
         if reason := _own_call(node):
             return reason
-    elif not node.args and node.all_input_nodes:
+    elif not node.args and calls.torch_entry(nodes.function(node)) and "input" in node.kwargs:
         return "its tensor is passed by keyword"
     elif not (node.args and nodes.tensor(node) is not None and _is_in_table(pure_call(node)[0])):
         return "it has no element-wise form"

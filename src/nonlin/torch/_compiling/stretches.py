@@ -31,9 +31,7 @@ from nonlin._operations.kinks import truth
 from nonlin.torch._compiling import nodes
 
 # They take a shape or a dtype from these arguments, but no gradient leads there.
-_MODELS = dict.fromkeys(
-    ("detach", "zeros_like", "ones_like", "full_like", "fill", "new_zeros", "new_ones", "new_full"), 0
-)
+_MODELS = dict.fromkeys(("detach", "zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"), 0)
 _MODELS |= dict.fromkeys(("expand_as", "type_as", "to"), 1)
 # They round their operands to one dtype before they compare them, so that 0.1 equals the bfloat16 nearest to it.
 _COMPARING = frozenset({
