@@ -517,7 +517,12 @@ def captured() -> Captured | None:
 
     def saved(node: Any) -> list[Tensor]:
         own = isinstance(node, BackwardCFunction)
-        found = node.saved_tensors if own else [getattr(node, name) for name in names(node.__class__)]
+        try:
+            found = node.saved_tensors if own else [getattr(node, name) for name in names(node.__class__)]
+        except RuntimeError as error:
+            if "freed" not in str(error):  # as by torch.func.grad within the graph
+                raise
+            return []
         flat = (each for value in found for each in (value if isinstance(value, tuple) else [value]))
         return [each for each in flat if isinstance(each, Tensor)]
 

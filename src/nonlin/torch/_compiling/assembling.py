@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from nonlin._frontends.torch import private
 from nonlin._frontends.torch.recording import OBSERVER
-from nonlin.torch._compiling import nodes
+from nonlin.torch._compiling import nodes, running
 from nonlin.torch._compiling.planning import Fused, Left
 from nonlin.torch._recipes import Ledger
 
@@ -85,7 +84,7 @@ def _repeated(function: Function) -> Function:
 
     def repeated(ledger: Ledger, x: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
         y = function(x, *args, **kwargs)
-        if not private.is_intercepted() and type(y) is torch.Tensor and y.data_ptr() != x.data_ptr():
+        if not running.is_watched() and type(y) is torch.Tensor and y.data_ptr() != x.data_ptr():
             dtype = y.dtype  # which autocast may have had a say in
             ledger.add(lambda x: function(x, *args, **kwargs).to(dtype), [x], y)
         return y

@@ -55,7 +55,7 @@ def compiled(module: GraphModule, options: Options) -> Compiled:
 
     graph = Graph()
     graph.output(graph.graph_copy(module.graph, {}))
-    regions.restore_checkpoints(module, graph, compile_body)
+    regions.restore(module, graph, compile_body)
     try:
         planned = _planned(graph, options)
     except Refused as reason:

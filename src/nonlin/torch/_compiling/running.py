@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextvars import ContextVar
 from functools import lru_cache, partial
 from typing import Any
 
@@ -31,6 +32,14 @@ from nonlin.torch._compiling.layouts import Order
 from nonlin.torch._compiling.stretches import Stretch
 
 SMALLEST = 4096  # elements. For fewer, PyTorch's calls take about as long as the way to a kernel.
+
+# A checkpoint's second run has to save what its first did, even if only the backward pass is watched.
+UNWATCHED = ContextVar("unwatched", default=False)
+
+
+def is_watched() -> bool:
+    """Whether a mode or a transform has to see the original calls."""
+    return private.is_transforming() if UNWATCHED.get() else private.is_intercepted()
 
 
 def runner_of(stretch: Stretch, roles: Keeping, shapes: Sequence[Shape], order: Sequence[int], high: bool) -> Runner:
@@ -60,12 +69,13 @@ class Runner:
     def _check(self, prepared: Prepared, values: Sequence[Any]) -> Any:
         """Any call that nothing has been prepared for."""
         original, count = self.stretch.original, len(values)
-        if private.is_intercepted() or may_have_tangents() or not are_plain(values):
+        if is_watched() or may_have_tangents() or not are_plain(values):
             return original(*values)
         is_valid, subjects = self._is_valid(values), [values[k - 1] for k in requirements.subjects(self._op)]
         run = (is_valid and self._prepare(values)) or (lambda *given: original(*given[:count]))
-        by_numbers = not any(isinstance(each, Tensor) for each in subjects)
-        prepared.add(values, run, Decision(self._is_valid, is_valid, by_numbers) if subjects else None)
+        if not private.is_intercepted():
+            by_numbers = not any(isinstance(each, Tensor) for each in subjects)
+            prepared.add(values, run, Decision(self._is_valid, is_valid, by_numbers) if subjects else None)
         return run(*with_addresses(self._outer, values))
 
     def _is_valid(self, values: Sequence[Any]) -> bool:
