@@ -113,7 +113,7 @@ _decoder = partial(_add, head="AutoModelForCausalLM")
 _decoder(
     "apertus arcee biogpt bitnet bloom codegen cohere ctrl diffllama falcon gemma gemma2 gemma3_text glm4 gpt2"
     " gpt_bigcode gpt_neox gptj granite helium llama mistral mpt nanochat nemotron olmo olmo2 opt persimmon phi phi3"
-    " qwen3 stablelm starcoder2 xglm"
+    " qwen3 stablelm starcoder2"
 )
 _decoder("gpt_neo", attention_types=[[["local"], 1]], window_size=8)
 

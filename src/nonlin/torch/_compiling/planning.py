@@ -9,18 +9,25 @@ import torch
 from torch.fx import Node
 
 from nonlin._frontends.torch import shapes
+from nonlin._frontends.torch.library import DTYPES
+from nonlin._kernels import layout
 from nonlin._kernels.layout import NUMBER, Operand
 from nonlin.torch._compiling import nodes, running
+from nonlin.torch._compiling.footprint import Call, as_in_eager, is_recorded
+from nonlin.torch._compiling.keeping import Held, Keeping, Role
 from nonlin.torch._compiling.members import Member
 from nonlin.torch._compiling.options import Options
-from nonlin.torch._compiling.partition import Group
-from nonlin.torch._compiling.running import Keeping, Role, Runner, runner_of
+from nonlin.torch._compiling.partition import Group, partition
+from nonlin.torch._compiling.peaks import Ceiling
+from nonlin.torch._compiling.rounding import is_whole, rounded
+from nonlin.torch._compiling.running import Runner, runner_of
 from nonlin.torch._compiling.storages import Storage, Storages
 from nonlin.torch._compiling.stretches import stretch_of
 
 _DEEPEST = 3  # recipes that have to run, one after another, for one tensor
 _ALONE = "it stands alone, and PyTorch's own kernel is as fast"
-_SUMS = frozenset({"add", "sub", "iadd", "isub", "add_", "sub_"})
+_HIGHER = "fused, it would take more memory at the step's peak"
+_ROUNDS = 8  # of taking groups out to lower the peak, after which a graph is left as it is
 # Alone, a call pays only if PyTorch takes several passes for it, or is slow to compute it.
 _SLOW_ALONE = frozenset({
     "batch_norm", "celu", "dropout", "elu", "gelu", "group_norm", "hardsigmoid", "hardswish", "instance_norm",
@@ -47,24 +54,49 @@ class Left(NamedTuple):
 def plan(
     schedule: Sequence[Node | Group], members: Mapping[Node, Member], storages: Storages, options: Options
 ) -> list[Fused | Left]:
-    planner, planned = _Planner(members, storages, options), list[Fused | Left]()
-    for each in schedule:
-        if isinstance(each, Node):
-            planned.append(planner.left(each, None))
-        elif isinstance(outcome := planner.fused(each), Fused):
-            planned.append(outcome)
-        else:
-            planned += [planner.left(node, outcome) for node in each.members]
-    return planned
+    """Members that would lift the peak go back to their own places in the graph, and the rest are grouped anew."""
+    output = schedule[-1]
+    assert isinstance(output, Node)
+    ceiling, banned = Ceiling([*output.graph.nodes], storages), dict[Node, str]()
+    for _ in range(_ROUNDS):
+        planner = _Planner(members, storages, options, banned)
+        for each in schedule:
+            planner.add(each)
+        if (breakers := ceiling.breakers(planner.calls)) is None:
+            return planner.planned
+        if not (blamed := {node for call in breakers for node in call.members}.difference(banned)):
+            break
+        reasons = {each.node: each.reason for each in planner.planned if isinstance(each, Left)}
+        banned |= {node: reasons.get(node) or _HIGHER for node in blamed}
+        members = {node: each for node, each in members.items() if node not in banned}
+        schedule = partition(output.graph, members, storages)
+    return [Left(node, banned.get(node, _HIGHER if node in members else None)) for node in output.graph.nodes]
 
 
 class _Planner:
     """It goes through the graph in order, so it knows what has become of each tensor that a group reads."""
 
-    def __init__(self, members: Mapping[Node, Member], storages: Storages, options: Options) -> None:
-        self._members, self._storages, self._options = members, storages, options
+    def __init__(
+        self, members: Mapping[Node, Member], storages: Storages, options: Options, banned: Mapping[Node, str]
+    ) -> None:
+        self._members, self._storages, self._options, self._banned = members, storages, options, banned
         self._held: set[Storage] = set()
         self._depths: dict[Storage, int] = {}  # of those that have recipes
+        self.planned: list[Fused | Left] = []
+        self.calls: list[Call] = []  # the same, as they take memory
+
+    def add(self, item: Node | Group) -> None:
+        if isinstance(item, Node):
+            self._leave(item, self._banned.get(item))
+        elif reason := self._fuse(item):
+            for node in item.members:
+                self._leave(node, reason)
+
+    def _note(self, planned: Fused | Left, call: Call) -> None:
+        self.planned.append(planned)
+        self.calls.append(call)
+        self._held.update(call.sources)
+        self._depths |= dict.fromkeys(call.repeated, self._depth(call.inputs) + 1)
 
     def _depth(self, given: Sequence[Node]) -> int:
         return max((self._depths.get(storage, 0) for storage in self._storages.behind(given)), default=0)
@@ -79,15 +111,15 @@ class _Planner:
         """Keeping a tensor forbids writing to it. So one that others can reach is kept only if eager keeps it."""
         return storage.is_private(members) or (storage.is_kept and storage.is_unwritten(members))
 
-    def left(self, node: Node, reason: str | None) -> Left:
-        read = self._storages.behind(node.all_input_nodes)
-        if self._is_worth_repeating(node):
-            self._depths[self._storages[node]] = self._depth(node.all_input_nodes) + 1
-            self._held.update(read)
-            return Left(node, reason, is_repeated=True)
-        is_recorded = any(x.requires_grad for x in nodes.tensors_in(nodes.value(node)))
-        may_save = is_recorded and nodes.is_understood(node) and not self._storages.is_view(node)
-        return Left(node, reason, may_save and any(each in self._depths and each.is_kept for each in read))
+    def _leave(self, node: Node, reason: str | None) -> None:
+        call, read = as_in_eager(node, self._storages), self._storages.behind(node.all_input_nodes)
+        if node not in self._banned and self._is_worth_repeating(node):
+            self._note(
+                Left(node, reason, is_repeated=True), call._replace(repeated=[self._storages[node]], sources=read)
+            )
+            return
+        may_save = is_recorded(node) and nodes.is_understood(node) and not self._storages.is_view(node)
+        self._note(Left(node, reason, may_save and any(each in self._depths and each.is_kept for each in read)), call)
 
     def _is_worth_repeating(self, node: Node) -> bool:
         if not (self._options.recompute and nodes.name(node) in _COPIES and nodes.is_understood(node)):
@@ -104,12 +136,13 @@ class _Planner:
         is_smaller = nodes.nbytes(read.nodes[0]) <= 0.75 * nodes.nbytes(node)
         return self._may_keep(read, ()) and (is_smaller or self._is_free(read, [node]))
 
-    def fused(self, group: Group) -> Fused | str:
-        inputs, outputs, storages = group.inputs, group.outputs, self._storages
-        whole = next(each for each in (*group.members, *inputs) if _has_shape(each, group.model.domain))
+    def _fuse(self, group: Group) -> str | None:
+        """Or else say why not."""
+        inputs, outputs = group.inputs, group.outputs
+        whole = next(each for each in (*group.members, *inputs) if is_whole(each, group))
         if reason := self._unprofitable(group, whole):
             return reason
-        stretch = stretch_of(group.members, inputs, outputs, self._rounded(group))
+        stretch = stretch_of(group.members, inputs, outputs, rounded(group, self._members))
         may_repeat = self._options.recompute and self._depth(inputs) < _DEEPEST
         keeping = Keeping(
             tuple(self._as_input(each, group.members) for each in inputs),
@@ -121,8 +154,7 @@ class _Planner:
         wrt = tuple(k for k, each in enumerate(inputs, 1) if getattr(nodes.value(each), "requires_grad", False))
         try:
             runner = runner_of(stretch, keeping, [each.shape for each in examples], order, self._options.is_high)
-            is_recorded = any(nodes.value(each).requires_grad for each in outputs)
-            kept = runner.kept(wrt) if is_recorded else None
+            kept = runner.kept(wrt) if any(map(is_recorded, outputs)) else None
         except (TypeError, ValueError) as error:
             return f"one kernel cannot hold these calls: {str(error).partition(': ')[2] or error}"
         saving = self._eager_bytes(group, keeping) - kept.size * nodes.elements(whole) if kept else 0
@@ -130,13 +162,21 @@ class _Planner:
             return "fused, it would keep more for the backward pass"
         if saving < nodes.nbytes(whole) / 2 and not self._is_faster(group):
             return _ALONE
-        if kept is None:
-            return Fused(group, runner, False)
-        self._held.update(storages.behind(inputs[k] for k in kept.inputs))
-        self._held.update(storages[outputs[k]] for k in kept.outputs)
-        repeated = [storages[outputs[k]] for k in kept.repeated]
-        self._depths |= dict.fromkeys(repeated, self._depth(inputs) + 1)
-        return Fused(group, runner, bool(repeated or self._depth(inputs)))
+        call = Call(group.members, inputs, outputs, is_kernel=True)
+        if kept is not None:
+            call = self._with_kept(call, kept, examples)
+        self._note(Fused(group, runner, kept is not None and bool(call.repeated or self._depth(inputs))), call)
+        return None
+
+    def _with_kept(self, call: Call, held: Held, examples: Sequence[Operand]) -> Call:
+        storages, scheme = self._storages, held.kept.scheme
+        assert scheme is not None
+        kept = storages.behind([*(call.inputs[k] for k in held.inputs), *(call.outputs[k] for k in held.outputs)])
+        results = layout.results_of(scheme.forward, [*examples, NUMBER][: len(scheme.forward.inputs)])
+        hidden = [results[k] for k in scheme.results if k >= len(call.outputs)] + [examples[k + 1] for k in held.copied]
+        repeated = [storages[call.outputs[k]] for k in held.repeated]
+        size = sum(each.size * each.dtype.size for each in hidden)
+        return call._replace(kept=kept, hidden=size, repeated=repeated, sources=kept)
 
     def _unprofitable(self, group: Group, whole: Node) -> str | None:
         if not group.outputs:
@@ -151,29 +191,6 @@ class _Planner:
         return (
             bool(others) or name in _SLOW_ALONE or name.startswith("nonlin.") or (name == "mul" and len(operands) > 1)
         )
-
-    def _rounded(self, group: Group) -> set[Node]:
-        """The sums of two streams, where a cut may go. In 16 bits, also all that leads up to a jump."""
-        rounded: set[Node] = set()
-        exact: set[Node] = set()
-        for node in reversed(group.members):
-            if self._members[node].jumps or node in exact:
-                exact.update(node.all_input_nodes)
-            streams = [arg for arg in node.all_input_nodes if _has_shape(arg, group.model.domain)]
-            is_join = nodes.name(node) in _SUMS and len(streams) == 2 and self._are_apart(streams[0], streams[1], group)
-            if is_join or (node in exact and nodes.value(node).element_size() == 2):
-                rounded.add(node)
-        return rounded
-
-    @staticmethod
-    def _are_apart(a: Node, b: Node, group: Group) -> bool:
-        def sources(node: Node) -> set[Node]:
-            found = {node}
-            for each in reversed(group.members):
-                found.update(each.all_input_nodes if each in found else ())
-            return {each for each in found.difference(group.members) if _has_shape(each, group.model.domain)}
-
-        return sources(a) != sources(b)
 
     def _as_input(self, node: Node, members: Sequence[Node]) -> Role:
         if nodes.tensor(node) is None:
@@ -200,12 +217,8 @@ class _Planner:
         return sum(map(nodes.nbytes, visible)) + sum(storages.hidden[each] for each in group.members)
 
 
-def _has_shape(node: Node, shape: nodes.Shape) -> bool:
-    return nodes.tensor(node) is not None and nodes.shape(node) == shape
-
-
 def _example(node: Node) -> Operand:
     """Its sizes and strides in the call that is being compiled."""
     if not isinstance(x := nodes.value(node), torch.Tensor):
         return NUMBER
-    return NUMBER._replace(shape=tuple(map(nodes.hint, x.shape)), strides=tuple(map(nodes.hint, x.stride())))
+    return Operand(DTYPES[x.dtype], tuple(map(nodes.hint, x.shape)), tuple(map(nodes.hint, x.stride())))
