@@ -1,7 +1,5 @@
 """What a compiled program keeps for the backward pass, and that its peak is never above eager's."""
 
-import functools
-
 import pytest
 import torch
 from support.compiling import Spy, kernels_run, saved_bytes
@@ -122,14 +120,23 @@ def lstm_cell(m, x):
     return m.linears[5](o.sigmoid() * (f.sigmoid() * c + i.sigmoid() * g.tanh()).tanh())
 
 
+def lstm(m, x):
+    h = c = x
+    for _ in range(4):
+        i, f, g, o = (linear(h) for linear in m.linears[:4])
+        c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+        h = o.sigmoid() * c.tanh()
+    return h
+
+
 def repeated_keys(m, x):
-    keys = m.linears[0](x).view(2, 1, -1, WIDTH)[:, :, None].expand(2, 1, 4, -1, WIDTH).reshape(2, 4, -1, WIDTH)
-    return keys @ m.linears[1].weight
+    keys = m.linears[0](x).view(2, 1, -1, WIDTH).expand(2, 4, -1, WIDTH).reshape(8, -1, WIDTH)
+    return (keys @ m.linears[1].weight).mean(1)
 
 
-def twice(function):
-    """The last layer's backward pass may take more than in eager code, which takes an earlier saving to make up for."""
-    return functools.wraps(function)(lambda m, x: function(m, x) + function(m, x))
+def two_layers_of_repeated_keys(m, x):
+    """Alone, a copy that is made again beside its source would lift the peak."""
+    return repeated_keys(m, x) + repeated_keys(m, x)
 
 
 def attention(m, x):
@@ -141,7 +148,7 @@ def attention(m, x):
 SAVINGS = {
     conv_norm_act_conv: (3, 1), group_norm_act_conv: (3, 1), squeeze_excite: (4, 1), padded: (3.06, 1),
     residual_sums: (5, 2), leaky_chain: (6, 3), attention: (4, 4),
-    twice(lstm_cell): (14, 10), twice(repeated_keys): (8, 2),
+    lstm: (26, 20), two_layers_of_repeated_keys: (8, 2),
 }  # fmt: skip
 HAZARDS = [
     in_place, in_place_on_two, many_branches, terms_made_first, weighted_terms, many_results, input_that_may_change,
