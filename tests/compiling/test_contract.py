@@ -48,6 +48,20 @@ def written_through_an_alias(x, y, plain, row, channel):
     return ((a * x).tanh(),)
 
 
+def returned_after_an_idle_write(x, y, plain, row, channel):
+    a = (x * y).sin()
+    b = (a * 2).tanh()
+    return F.dropout(a, 0.5, False, True), b
+
+
+def returned_after_an_unrecorded_write(x, y, plain, row, channel):
+    a = (x * y).sin()
+    b = (a * 2).tanh()
+    with torch.no_grad():
+        a += 1
+    return a, b
+
+
 def saved_as_data(x, y, plain, row, channel):
     a = x * x.data
     return a, (a * (x > 0)).sin() * (x + 1).cos()
@@ -93,7 +107,7 @@ def numbers_out_of_range(x, y, plain, row, channel):
         dead_branch, written_by_keyword, written_by_a_rare_function, written_through_a_view_without_gradients,
         written_through_an_alias, saved_as_data, biases_along_two_axes, statistics_of_two_shapes, one_norm_called_twice,
         one_tensor_for_both_statistics, an_unused_output_with_infinite_slopes, a_model_for_a_dtype,
-        numbers_out_of_range,
+        numbers_out_of_range, returned_after_an_idle_write, returned_after_an_unrecorded_write,
     ],
 )  # fmt: skip
 def test_nothing_but_rounding_changes(program):

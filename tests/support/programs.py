@@ -35,7 +35,7 @@ _ELEMENTWISE = _rows("""
     {x}.clamp(-0.3, 0.9); {x}.clamp(min={k}); torch.clamp({x}, max={y}); F.dropout({x}, 0.5, False)
     torch.where({m}, {x}, {y}); torch.where({x} > {k}, {y}, 0.0); {x}.masked_fill({m}, {k}); {x} * {m}; {x} * ({y} > 0)
     {x} > {k}; {x} <= {y}; {x} == {y}; ~{m}; {m} & {n}; {m} | ({x} < 0); {x}.detach(); {x} + ({y} - {x}).detach()
-    {x}.clone(); torch.zeros_like({x}) + {y}; torch.full_like({x}, 0.5) * {y}; {x} * {y}.data; F.dropout({x}, 0.0)
+    {x}.clone(); torch.zeros_like({x}) + {y}; torch.full_like({x}, 0.5) * {y}; {x} * {y}.detach(); F.dropout({x}, 0.0)
     nonlin.silu({x}); nonlin.gelu({x}); nonlin.relu({x}); nonlin.swiglu({x}, {y}); nonlin.softmax({x}, {d})
 """)
 _REDUCING = _rows("""

@@ -70,7 +70,7 @@ class Storages:
         written = {
             _key(x) for node in graph.nodes for x in nodes.tensors_in(nodes.value(node)) if captured.is_written(x)
         }
-        self._last_use = {}
+        self._last_use, self._mode_set_at = {}, -1
         for node in graph.nodes:
             for arg in node.all_input_nodes:
                 self._last_use[arg] = self._order[node]
@@ -105,6 +105,8 @@ class Storages:
         for storage in self.behind(nodes.updated(node)):
             storage.writers.append(node)
         if not is_understood:
+            if nodes.name(node).endswith(("set_grad_enabled", "inference_mode")):
+                self._mode_set_at = self._order[node]
             for arg in node.all_input_nodes:
                 is_written = node.op != "output" and any(_key(x) in written for x in nodes.tensors_in(nodes.value(arg)))
                 for storage in self._of[arg]:
@@ -114,9 +116,7 @@ class Storages:
         if is_understood and nodes.out_of_place(node):
             target = self[node.args[0]]  # type: ignore[index]
             target.writers.append(node)
-            is_last = all(self._last_use.get(each, 0) <= self._order[node] for each in target.nodes)
-            is_alone = sum(storage is target for storage in read) == 1
-            if is_last and is_alone and not (target.is_foreign or target.is_shown):
+            if self._makes_anew(node, target, read):
                 self._current = {key: each for key, each in self._current.items() if each is not target}
         elif results and read and is_understood and self._may_share(node, written):
             self._current[_key(results[0])] = read[0]
@@ -126,15 +126,23 @@ class Storages:
             storage.is_foreign |= node.op in ("placeholder", "get_attr") or not is_understood
             storage.is_parameter |= isinstance(x, torch.nn.Parameter)
 
+    def _makes_anew(self, node: Node, target: Storage, read: list[Storage]) -> bool:
+        """Whether nothing can tell this in-place call from one that gives a new tensor. A tensor keeps its grad_fn
+        through an idle dropout and under no_grad, and so stays the one that its earlier readers have read."""
+        is_last = all(self._last_use.get(each, 0) <= self._order[node] for each in target.nodes)
+        is_alone = sum(storage is target for storage in read) == 1
+        may_be_unrecorded = nodes.value(node).requires_grad and self._order[target.nodes[0]] < self._mode_set_at
+        is_seen = target.is_foreign or target.is_shown or may_be_unrecorded or _may_be_idle(node)
+        return is_last and is_alone and not is_seen
+
     def _may_share(self, node: Node, written: set[Any]) -> bool:
         """Only a write can tell a copy from a view."""
         if not isinstance(first := node.args[0] if node.args else None, Node) or (x := nodes.tensor(first)) is None:
             return False
         if node.target is torch.nn.functional.dropout and nodes.dropout_is_idle(node):
             return True
-        may_share = nodes.name(node) in _MAY_SHARE or "dropout" in nodes.name(node)
-        is_sure_to_copy = node.target is torch.nn.functional.dropout and nodes.dropout_is_idle(node) is False
-        return may_share and not is_sure_to_copy and not written.isdisjoint((_key(x), _key(nodes.value(node))))
+        may_share = nodes.name(node) in _MAY_SHARE or _may_be_idle(node)
+        return may_share and not written.isdisjoint((_key(x), _key(nodes.value(node))))
 
     def _find_kept(self, graph: Graph, captured: Captured) -> None:
         """A tensor that is changed in place has only its latest grad_fn, so that is booked to the latest node."""
@@ -164,6 +172,12 @@ class Storages:
             if "data" in nodes.name(node) and not nodes.is_understood(node) and self.is_view(node):
                 for storage in self._of[node]:  # saving x.data does not forbid writing to x
                     storage.is_kept = False
+
+
+def _may_be_idle(node: Node) -> bool:
+    """Whether it is a dropout that may return its argument."""
+    is_busy = node.target is torch.nn.functional.dropout and nodes.dropout_is_idle(node) is False
+    return "dropout" in nodes.name(node) and not is_busy
 
 
 def _steps_behind(tensors: Iterable[Tensor], among: Collection[Any] | None = None) -> set[Any]:
