@@ -62,6 +62,10 @@ def returned_after_an_unrecorded_write(x, y, plain, row, channel):
     return a, b
 
 
+def only_the_shape_of_a_sum(x, y, plain, row, channel):
+    return torch.ones_like(x.tanh().sum(0, keepdim=True)).cos(), (y.tanh().sum(1) ** 0).sin(), (x * y).tanh()
+
+
 def saved_as_data(x, y, plain, row, channel):
     a = x * x.data
     return a, (a * (x > 0)).sin() * (x + 1).cos()
@@ -108,6 +112,7 @@ def numbers_out_of_range(x, y, plain, row, channel):
         written_through_an_alias, saved_as_data, biases_along_two_axes, statistics_of_two_shapes, one_norm_called_twice,
         one_tensor_for_both_statistics, an_unused_output_with_infinite_slopes, a_model_for_a_dtype,
         numbers_out_of_range, returned_after_an_idle_write, returned_after_an_unrecorded_write,
+        only_the_shape_of_a_sum,
     ],
 )  # fmt: skip
 def test_nothing_but_rounding_changes(program):

@@ -20,7 +20,7 @@ from nonlin._definition.inlining import channel_uses
 from nonlin._frontends.torch.library import DTYPES
 from nonlin._ir import primitives
 from nonlin._ir.expr import Expr, FormulaError, condition, real
-from nonlin._ir.reductions import broadcast
+from nonlin._ir.reductions import SHAPE_AWARE, broadcast
 from nonlin._ir.walk import rebuild, topological, transform
 from nonlin._kernels import dtypes
 from nonlin._kernels.dtypes import DType
@@ -196,7 +196,10 @@ class Stretch:
         values = [condition(x) if kind is dtypes.BOOL else x for x, kind in zip(inputs, self.kinds, strict=True)]
         for step in self.steps:
             values.append(_evaluated(step, values))
-        return tuple(values[number] for number in self.outputs)
+        outputs = tuple(values[number] for number in self.outputs)
+        if _reduces(values) and not _reduces(outputs):  # as in ones_like(x.sum(0)), which would lose its shape
+            raise FormulaError("no result depends on the values of its reduction")
+        return outputs
 
     def op(self, shapes: Sequence[Sequence[int]], order: Sequence[int], high: bool) -> Op:
         """For inputs of these shapes, after the lead's. Any draws are numbered in this order of its axes."""
@@ -226,6 +229,10 @@ class Stretch:
 
 
 _interned = lru_cache(maxsize=4096)(Stretch)
+
+
+def _reduces(values: Sequence[Expr]) -> bool:
+    return any(expr.op in SHAPE_AWARE - {"drawn_like", "broadcast"} for expr in topological(values))
 
 
 def _is_same(a: Op, b: Op) -> bool:
