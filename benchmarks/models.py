@@ -1,11 +1,11 @@
-"""One training step of whole models: eager, patched, patched with recompute, and under torch.compile.
+"""A training step of whole models, and inference: eager, with nonlin's backend, with Inductor, and patched.
 
-    python benchmarks/models.py                                   # all but torch.compile, in about 3 minutes
-    python benchmarks/models.py --models dac --variants compile
+    python benchmarks/models.py                                    # eager and the backend
+    python benchmarks/models.py --models dac --variants backend inductor patched recompute
 
-Results are merged into benchmarks/models.json, and the tables in docs/models.md are rewritten from that. Each variant
-has a process of its own, and they take turns step by step. Eager always runs, and a speed-up is only ever a ratio to
-the eager steps of the same run, so figures from different runs can stand in one table.
+Results are merged into benchmarks/models.json, the tables in docs/model-performance.md are rewritten from that, and
+missed targets are printed. Each variant has a process of its own, and they take turns step by step. Eager always runs,
+and a speed-up is only ever a ratio to the steps of the same run, so figures from different runs can stand in one table.
 """
 
 import argparse
@@ -13,31 +13,30 @@ import itertools
 import json
 import multiprocessing
 import os
-import re
 import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from models_report import TITLES, Figures, misses, rewrite
 from models_zoo import MODELS, Task
 from torch.multiprocessing.reductions import StorageWeakRef
 
 HERE = Path(__file__).parent
-VARIANTS = ("eager", "patched", "recompute", "compile")
 MIB = 2**20
+BACKENDS = {"backend": "nonlin", "inductor": "inductor"}
 
-Figures = dict[str, Any]
 
-
-def prepare(task: Task, variant: str) -> Callable[[], None]:
+def prepare(task: Task, variant: str) -> dict[str, Callable[[], None]]:
     run: Any = task.model.train()
-    if variant == "compile":
-        run = torch.compile(run)
+    if variant in BACKENDS:
+        run = torch.compile(run, backend=BACKENDS[variant])
     elif variant != "eager":
         from nonlin.torch import patch  # here, so that the first step pays for the import
 
@@ -51,7 +50,14 @@ def prepare(task: Task, variant: str) -> Callable[[], None]:
                     each.add_(each.grad, alpha=-1e-5)
                     each.grad = None
 
-    return step
+    def evaluate(function: Callable[[Any], object]) -> None:
+        if task.model.training:
+            task.model.eval()
+        with torch.no_grad():
+            function(run)
+
+    found = {"step": step, "infer": partial(evaluate, task.infer or task.loss)}
+    return found | ({"decode": partial(evaluate, task.decode)} if task.decode else {})
 
 
 def memory(task: Task, step: Callable[[], None]) -> Figures:
@@ -80,9 +86,8 @@ def seconds(function: Callable[[], None]) -> float:
 
 
 def work(model: str, variant: str, pipe: Connection) -> None:
-    """Send the figures that need no repeats, then time a step whenever asked."""
+    """Send the figures that need no repeats, then time whatever is asked for."""
     transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
     task = MODELS[model]()
     pipe.send("built")
@@ -91,15 +96,44 @@ def work(model: str, variant: str, pipe: Connection) -> None:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache  # a first step with nothing compiled yet
         try:
             start = time.perf_counter()
-            step = prepare(task, variant)
-            step()
-            pipe.send({"first_step_s": round(time.perf_counter() - start, 2), **memory(task, step)})
+            tasks = prepare(task, variant)
+            tasks["step"]()
+            pipe.send({"first_step_s": round(time.perf_counter() - start, 2), **memory(task, tasks["step"])})
         except RuntimeError as error:
-            if variant != "compile":
+            if variant != "inductor":
                 raise
             pipe.send({"error": str(error).splitlines()[0]})
-        while pipe.recv():
-            pipe.send(seconds(step))
+        while asked := pipe.recv():
+            pipe.send(seconds(tasks[asked]) if asked in tasks else None)
+
+
+def timed(task: str, pipes: dict[str, Connection], budget: float) -> dict[str, Figures]:
+    """After one round that warms up, and compiles for inference."""
+
+    def turn(variant: str) -> float:
+        pipes[variant].send(task)
+        return pipes[variant].recv()
+
+    def ratios(peer: str, variant: str) -> list[float]:
+        return [theirs / own for theirs, own in zip(times[peer], times[variant], strict=True)]
+
+    if None in [*map(turn, pipes)]:
+        return {}
+    times: dict[str, list[float]] = {variant: [] for variant in pipes}
+    deadline = time.perf_counter() + budget
+    while len(times["eager"]) < 3 or time.perf_counter() < deadline:
+        for variant, taken in times.items():
+            taken.append(turn(variant))
+    return {
+        variant: {
+            "ms": round(1000 * statistics.median(taken), 1),
+            "speedup": round(statistics.median(ratios("eager", variant)), 3),
+            "quartiles": [round(q, 3) for q in statistics.quantiles(ratios("eager", variant), method="inclusive")[::2]],
+            "rounds": len(taken),
+        }
+        | ({"over_inductor": round(statistics.median(ratios("inductor", variant)), 3)} if "inductor" in times else {})
+        for variant, taken in times.items()
+    }
 
 
 def measure(model: str, variants: list[str], budget: float) -> dict[str, Figures]:
@@ -115,22 +149,16 @@ def measure(model: str, variants: list[str], budget: float) -> dict[str, Figures
     for variant, pipe in pipes.items():
         pipe.send(True)
         results[variant] = pipe.recv()
-    times: dict[str, list[float]] = {variant: [] for variant in variants if "error" not in results[variant]}
-    deadline = time.perf_counter() + budget
-    while len(times["eager"]) < 3 or time.perf_counter() < deadline:
-        for variant, taken in times.items():
-            pipes[variant].send(True)
-            taken.append(pipes[variant].recv())
+    working = {variant: pipe for variant, pipe in pipes.items() if "error" not in results[variant]}
+    inferring = {variant: pipes[variant] for variant in ("eager", "backend") if "backend" in pipes}
+    for task, among, share in (("step", working, 1), ("infer", inferring, 0.2), ("decode", inferring, 0.2)):
+        for variant, figures in timed(task, among, share * budget).items() if among else ():
+            results[variant][task] = figures
     for pipe, worker in zip(pipes.values(), workers, strict=True):
         pipe.send(False)
         worker.join()
-    for variant, taken in times.items():
-        ratios = [eager / own for eager, own in zip(times["eager"], taken, strict=True)]
+    for variant in working:
         results[variant] |= {
-            "step_ms": round(1000 * statistics.median(taken), 1),
-            "speedup": round(statistics.median(ratios), 3),
-            "speedup_quartiles": [round(each, 3) for each in statistics.quantiles(ratios, method="inclusive")[::2]],
-            "steps": len(taken),
             "load_average": round(os.getloadavg()[0], 1),
             "threads": torch.get_num_threads(),
             "versions": f"torch {torch.__version__}, transformers {transformers.__version__}",
@@ -138,58 +166,27 @@ def measure(model: str, variants: list[str], budget: float) -> dict[str, Figures
     return results
 
 
-def _mark(figures: Figures) -> str:
-    """Flags a time that was taken while other work competed for the cores."""
-    return " †" if figures["load_average"] > figures["threads"] + 1 else ""
-
-
-def _speedup(figures: Figures) -> str:
-    low, high = figures["speedup_quartiles"]
-    return f"{figures['speedup']:.2f}× ({low:.2f}–{high:.2f})"
-
-
-def table(results: dict[str, dict[str, Figures]], cell: Callable[[str, Figures], str]) -> str:
-    rows = [["Model", "Eager", "Patched", "With recompute", "`torch.compile`"], ["---", *["---:"] * len(VARIANTS)]]
-    for model in MODELS:
-        found = [(variant, results.get(model, {}).get(variant)) for variant in VARIANTS]
-        cells = [
-            "not measured" if each is None else "fails" if "error" in each else cell(variant, each)
-            for variant, each in found
-        ]
-        rows.append([str(MODELS[model].__doc__).replace("*", r"\*"), *cells])
-    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
-
-
-def rewrite(page: Path, results: dict[str, dict[str, Figures]]) -> None:
-    cells: dict[str, Callable[[str, Figures], str]] = {
-        "step": lambda name, each: (f"{each['step_ms']:.0f} ms" if name == "eager" else _speedup(each)) + _mark(each),
-        "memory": lambda _, each: f"{each['saved_mib']:.0f} / {each['peak_mib']:.0f}",
-        "first-step": lambda _, each: f"{each['first_step_s']:.1f}" + _mark(each),
-    }
-    text = page.read_text(encoding="utf-8")
-    for name, cell in cells.items():
-        before, _, after = re.split(rf"(?<=<!-- {name} -->\n)(.*?)(?=<!-- end -->)", text, maxsplit=1, flags=re.S)
-        text = before + table(results, cell) + after
-    page.write_text(text, encoding="utf-8")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--models", nargs="*", choices=MODELS, default=list(MODELS), help="none: just rewrite the page")
-    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=VARIANTS[:3])
-    parser.add_argument("--seconds", type=float, default=5, help="of timing for each model; at least 3 steps are timed")
+    parser.add_argument("--variants", nargs="+", choices=TITLES, default=["backend"])
+    parser.add_argument(
+        "--seconds", type=float, default=15, help="of timing for each model; at least 3 steps are timed"
+    )
     parser.add_argument("--json", type=Path, default=HERE / "models.json")
-    parser.add_argument("--page", type=Path, default=HERE.parent / "docs" / "models.md")
+    parser.add_argument("--page", type=Path, default=HERE.parent / "docs" / "model-performance.md")
     options = parser.parse_args()
 
     results = json.loads(options.json.read_text(encoding="utf-8")) if options.json.exists() else {}
-    variants = [variant for variant in VARIANTS if variant == "eager" or variant in options.variants]
+    variants = [variant for variant in TITLES if variant == "eager" or variant in options.variants]
     for model in options.models:
         measured, kept = measure(model, variants, options.seconds), results.setdefault(model, {})
         for variant, figures in measured.items():
             print(model, variant, figures, flush=True)
-        if "patched" not in variants and "eager" in kept:
-            del measured["eager"]  # the eager column stays the one that the patched column was timed beside
+        for miss in misses(model, measured):
+            print(model, "misses a target:", miss, flush=True)
+        if "backend" not in variants and "eager" in kept:
+            del measured["eager"]  # the eager column stays the one that the backend was timed beside
         kept |= measured
         options.json.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
     rewrite(options.page, results)
