@@ -1,32 +1,56 @@
-"""Saved-tensor hooks that keep a recipe for a tensor in its place. They pass all else on to the hooks further out."""
+"""Saved-tensor hooks that keep a recipe for a tensor in its place. They pass all else on to the hooks further out.
+
+This runs for each saved tensor with cold caches, so it makes few objects and few calls.
+"""
 
 from __future__ import annotations
 
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
+from torch.autograd.graph import saved_tensors_hooks
 
 from nonlin._frontends.torch import private
 
 _MOST_INPUTS = 48  # tensors that one call saves; any more are not shared with its recipes
+_version, _is_at, _outer_hooks = private.saving
+
+Keep = Callable[[Tensor], "Saved"]
 
 
-class Kept:
-    """A saved tensor. Autograd leaves the check for in-place changes to whoever installs hooks."""
+class Saved:
+    """What stands for a tensor until the backward pass."""
 
-    __slots__ = ("__weakref__", "_saved_at", "_tensor")
+    __slots__ = ("__weakref__",)
+
+    def unpack(self) -> Tensor:
+        raise NotImplementedError
+
+    def is_current(self) -> bool:
+        """Whether a recipe could still start to read it."""
+        return True
+
+    def shared(self, keep: Keep) -> Saved:
+        """For one more reader, which is a recipe."""
+        return self
+
+
+class Kept(Saved):
+    """Autograd leaves the check for in-place changes to whoever installs hooks."""
+
+    __slots__ = ("_saved_at", "_tensor")
 
     def __init__(self, tensor: Tensor) -> None:
         self._tensor = tensor if tensor.is_leaf else tensor.detach()  # a grad_fn would make a cycle
-        self._saved_at = private.saving.version(tensor)
+        self._saved_at = _version(tensor)
 
     def unpack(self) -> Tensor:
-        if not private.saving.is_at(self._tensor, self._saved_at):
+        if not _is_at(self._tensor, self._saved_at):
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an inplace operation: "
                 f"a {self._tensor.dtype} tensor of shape {tuple(self._tensor.shape)}"
@@ -34,84 +58,102 @@ class Kept:
         return self._tensor
 
 
-class _Delegated:
+class _Unsaved(Kept):
+    """A recipe's argument that goes to any hooks further out only if the recipe is saved."""
+
+    __slots__ = ()
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor, self._saved_at = tensor, _version(tensor)
+
+    def is_current(self) -> bool:
+        return _is_at(self._tensor, self._saved_at)
+
+    def shared(self, keep: Keep) -> Saved:
+        return keep(self._tensor).shared(keep)
+
+
+class _Delegated(Saved):
     """A tensor saved by the hooks that were there first: a checkpoint's, or an offloader's."""
 
-    def __init__(self, tensor: Tensor, pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> None:
-        self._packed, self._unpack = pack(tensor), unpack
+    __slots__ = ("_is_shared", "_packed", "_unpack", "_unpacked")
+
+    def __init__(self, hooks: private.Hooks, tensor: Tensor) -> None:
+        self._packed, self._unpack, self._is_shared = hooks[0](tensor), hooks[1], False
         self._unpacked: Kept | None = None
-        self.shared = False  # with a recipe; a checkpoint gives each tensor out only once
 
     def unpack(self) -> Tensor:
         if self._unpacked is not None:
             return self._unpacked.unpack()
         tensor = self._unpack(self._packed)
-        if self.shared:
+        if self._is_shared:  # a checkpoint gives each tensor out only once
             self._unpacked = Kept(tensor)
         return tensor
 
-
-class _Unsaved(NamedTuple):
-    """A recipe's argument that is saved only if the recipe is."""
-
-    tensor: Tensor
-    version: Any
+    def shared(self, keep: Keep) -> Saved:
+        self._is_shared = True
+        return self
 
 
-class Recomputed(NamedTuple):
-    """A recipe's result, or a view of it."""
-
-    recipe: _Recipe
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    offset: int
-
-    def unpack(self) -> Tensor:
-        return self.recipe.result().as_strided(self.shape, self.strides, self.offset)
-
-
-Saved: TypeAlias = Kept | _Delegated | Recomputed
-
-
-class _Recipe:
+class _Recipe(Saved):
     """It runs once in a backward pass, and holds its result until the last reader has had that."""
 
-    def __init__(self, function: Callable[..., Tensor], args: Sequence[Any], y: Tensor) -> None:
-        self._function, self._args = function, args
-        self._dtype, self._strides, self._made_at = y.dtype, y.stride(), private.saving.version(y)
+    __slots__ = ("_args", "_dtype", "_function", "_layout", "_made_at", "_readers", "_result", "_served", "watch")
+
+    def __init__(self, function: Callable[..., Tensor], args: Sequence[Any], y: Tensor, watch: object) -> None:
+        self._function, self._args, self.watch = function, args, watch
+        self._dtype, self._layout, self._made_at = y.dtype, (y.shape, y.stride(), 0), _version(y)
         self._readers = self._served = 0
         self._result: Tensor | None = None
 
-    def gives(self, tensor: Tensor) -> bool:
-        is_same = private.saving.is_at(tensor, self._made_at) and tensor.dtype is self._dtype and not tensor.is_neg()
-        return is_same and self.is_current()
+    def standing_for(self, tensor: Tensor) -> Saved | None:
+        """For its result or a view of that, unless it has changed."""
+        if tensor.is_nested or tensor.is_neg() or tensor.dtype is not self._dtype:
+            return None
+        if not (_is_at(tensor, self._made_at) and self.is_current()):
+            return None
+        layout = tensor.shape, tensor.stride(), tensor.storage_offset()
+        return self if layout == self._layout else _View(self, layout)
 
     def is_current(self) -> bool:
-        return bool(self._readers) or all(
-            private.saving.is_at(*arg) if type(arg) is _Unsaved else arg.recipe.is_current()
-            for arg in self._args
-            if type(arg) in (_Unsaved, Recomputed)
-        )
+        return bool(self._readers) or all(arg.is_current() for arg in self._args if isinstance(arg, Saved))
 
-    def add_reader(self, keep: Callable[[Tensor], Saved]) -> None:
+    def shared(self, keep: Keep) -> Saved:
         if not self._readers:
-            self._args = [keep(arg.tensor) if type(arg) is _Unsaved else arg for arg in self._args]
-            for arg in self._args:
-                if type(arg) is _Delegated:
-                    arg.shared = True
-                elif type(arg) is Recomputed:
-                    arg.recipe.add_reader(keep)
+            self._args = [arg.shared(keep) if isinstance(arg, Saved) else arg for arg in self._args]
         self._readers += 1
+        return self
 
-    def result(self) -> Tensor:
+    def unpack(self) -> Tensor:
         if (y := self._result) is None:
-            with torch.no_grad():
-                y = self._function(*[arg.unpack() if isinstance(arg, Saved) else arg for arg in self._args])
-                if y.stride() != self._strides or y.storage_offset():  # other hooks may change an input's layout
-                    y = y.new_empty_strided(y.shape, self._strides).copy_(y)
+            if torch.is_grad_enabled():
+                with torch.no_grad():
+                    return self.unpack()
+            y = self._function(*[arg.unpack() if isinstance(arg, Saved) else arg for arg in self._args])
+            if y.stride() != (strides := self._layout[1]) or y.storage_offset():  # as other hooks may cause
+                y = y.new_empty_strided(y.shape, strides).copy_(y)
         self._served = (self._served + 1) % self._readers
         self._result = y if self._served else None
         return y
+
+
+class _View(Saved):
+    """Of a recipe's result."""
+
+    __slots__ = ("_layout", "_recipe")
+
+    def __init__(self, recipe: _Recipe, layout: tuple[Any, Any, Any]) -> None:
+        self._recipe, self._layout = recipe, layout
+
+    def is_current(self) -> bool:
+        return self._recipe.is_current()
+
+    def shared(self, keep: Keep) -> Saved:
+        self._recipe.shared(keep)
+        return self
+
+    def unpack(self) -> Tensor:
+        return self._recipe.unpack().as_strided(*self._layout)
 
 
 @private.never_compiled
@@ -133,34 +175,46 @@ def _held(holder: Any) -> Tensor:
     return tensor
 
 
+def _forget(recipes: dict[int, _Recipe], key: int, _: object) -> None:
+    if (recipe := recipes.pop(key, None)) is not None:
+        recipe.watch = None
+
+
 class Ledger:
     """The recipes for the tensors that are alive. It acts while it is entered, which may be many times."""
 
     def __init__(self) -> None:
-        self._outer: private.Hooks | None = None
-        self._hooks: torch.autograd.graph.saved_tensors_hooks | None = None
-        self._recent: deque[tuple[weakref.ref[Tensor], Any, weakref.ref[Any]]] = deque(maxlen=_MOST_INPUTS)
-        self._recipes = WeakIdKeyDictionary()
+        self._keep: Keep = Kept
+        self._hooks: saved_tensors_hooks | None = None
+        self._recent: deque[tuple[weakref.ref[Tensor], Any, weakref.ref[Saved]]] = deque(maxlen=_MOST_INPUTS)
+        self._recipes: dict[int, _Recipe] = {}  # by the id of a result, which each watches for its end
+
+    def can_stay_shut(self, args: Sequence[Any]) -> bool:
+        """Whether a call that adds recipes has none to read, and no hooks further out would see a tensor twice."""
+        if _outer_hooks is None or _outer_hooks() is not None:
+            return False
+        return self._recipes.keys().isdisjoint([id(private.origin(arg)) for arg in args if type(arg) is Tensor])
 
     def __enter__(self) -> bool:
         """False where hooks are disabled, as they are under torch.func."""
-        self._outer = private.saving.hooks() if private.saving.hooks else (self._hold, _held)
+        outer = _outer_hooks() if _outer_hooks else (self._hold, _held)
         try:
-            (hooks := torch.autograd.graph.saved_tensors_hooks(self._pack, unpack)).__enter__()
+            (hooks := saved_tensors_hooks(self._pack, unpack)).__enter__()
         except RuntimeError:
             return False
-        self._hooks = hooks
+        self._hooks, self._keep = hooks, Kept if outer is None else partial(_Delegated, outer)
         return True
 
     def __exit__(self, *_: object) -> None:
         if self._hooks is not None:
             self._hooks.__exit__()
-        self._hooks = self._outer = None
+        self._hooks, self._keep = None, Kept
         self._recent.clear()
 
     def close(self) -> None:
         """Each saved tensor holds on to its hooks, and so to this."""
-        self._recipes.clear()
+        for key in [*self._recipes]:
+            _forget(self._recipes, key, None)
 
     def _hold(self, tensor: Tensor) -> Tensor:
         """Where the hooks further out cannot be found, stand aside and let autograd call them."""
@@ -173,37 +227,32 @@ class Ledger:
         finally:
             self._hooks.__enter__()
 
-    def _keep(self, tensor: Tensor) -> Kept | _Delegated:
-        return Kept(tensor) if self._outer is None else _Delegated(tensor, *self._outer)
-
-    def _recomputed(self, tensor: Tensor) -> Recomputed | None:
-        recipe = self._recipes.get(private.origin(tensor)) if type(tensor) is Tensor and not tensor.is_nested else None
-        if recipe is None or not recipe.gives(tensor):
-            return None
-        return Recomputed(recipe, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+    def _recomputed(self, tensor: Tensor) -> Saved | None:
+        recipe = self._recipes.get(id(private.origin(tensor))) if type(tensor) is Tensor else None
+        return recipe and recipe.standing_for(tensor)
 
     def _pack(self, tensor: Tensor) -> Saved:
         if recomputed := self._recomputed(tensor):
-            recomputed.recipe.add_reader(self._keep)
-            return recomputed
+            return recomputed.shared(self._keep)
         saved = self._keep(tensor)
-        self._recent.appendleft((weakref.ref(tensor), private.saving.version(tensor), weakref.ref(saved)))
+        self._recent.appendleft((weakref.ref(tensor), _version(tensor), weakref.ref(saved)))
         return saved
 
     def saved(self, tensor: Tensor) -> Saved | None:
         """The tensor as the latest calls have saved it, if they have."""
         for seen, version, saved in self._recent:
-            if seen() is tensor and private.saving.is_at(tensor, version):
+            if seen() is tensor and _is_at(tensor, version):
                 return saved()
         return None
 
     def add(self, function: Callable[..., Tensor], args: Sequence[Any], y: Tensor) -> None:
         """`function(*args)` gives y again. Tensors among `args` are saved when the recipe is, if not before."""
-        if (
-            type(y) is Tensor and y.untyped_storage().nbytes() == y.nbytes
-        ):  # a part of a buffer cannot be laid out again
-            args = [self._referred(arg) if isinstance(arg, Tensor) else arg for arg in args]
-            self._recipes[private.origin(y)] = _Recipe(function, args, y)
-
-    def _referred(self, tensor: Tensor) -> Saved | _Unsaved:
-        return self.saved(tensor) or self._recomputed(tensor) or _Unsaved(tensor, private.saving.version(tensor))
+        if type(y) is not Tensor or y.untyped_storage().nbytes() != y.nbytes:
+            return  # a part of a buffer could not be laid out again
+        args = [
+            self._recomputed(arg) or self.saved(arg) or _Unsaved(arg) if isinstance(arg, Tensor) else arg
+            for arg in args
+        ]
+        key = id(origin := private.origin(y))
+        _forget(self._recipes, key, None)
+        self._recipes[key] = _Recipe(function, args, y, weakref.ref(origin, partial(_forget, self._recipes, key)))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import cached_property, lru_cache, partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -114,7 +115,9 @@ class Record:
         first = "y[0]" if is_tuple else "y"
         if self._kept.scheme and (copies or not site.out):
             run.add(f"if observer := {run.name(OBSERVER.get)}():")
-            run.add(f"    {run.name(self)}.tell(observer, ({listed(inputs(run))}), {'y' if is_tuple else '(y,)'})")
+            run.add(
+                f"    {run.name(_Teller(self.repeats))}(observer, ({listed(inputs(run))}), {'y' if is_tuple else '(y,)'})"
+            )
         return run.returning(first if not site.several else "y" if len(outputs) == count else f"y[:{count}]")
 
     @cached_property
@@ -138,7 +141,7 @@ class Record:
             wrt, paths, count = self._kept.wrt, self._kept.paths, len(given)
             op, places = pruned(self._scheme, wrt, given, paths) if paths else (self._scheme.backward(wrt, given), None)
             route = self._route(op, count) if op.outputs else lambda *_: ()
-            route = self._routes[given] = route if places is None else partial(_picked, route, count, places)
+            route = self._routes[given] = route if places is None else partial(_picked, route, count, _items(places))
         return route
 
     @cached_property
@@ -158,8 +161,10 @@ class Record:
                 zeros = {k: anchor.new_zeros(each.shape, dtype=TORCH_DTYPES[each.dtype]) for k, each in layouts.items()}
             return *map(zeros.get, self._connected), *[None] * (anchors + 1)
         saved = ctx.saved_tensors
-        found = self._backward_route(tuple(given))(*ctx.others, *saved, *given.values()) if wrt else ()
-        return *map(dict(zip(wrt, found, strict=True)).get, self._connected), *saved[len(saved) - anchors :], None
+        found: Any = self._backward_route(tuple(given))(*ctx.others, *saved, *given.values()) if wrt else ()
+        if self._connected != wrt:
+            found = map(dict(zip(wrt, found, strict=True)).get, self._connected)
+        return *found, *saved[len(saved) - anchors :], None
 
     def jvp(self, others: Sequence[Any], saved: Sequence[Tensor], tangents: Gradients) -> Gradients:
         op = self._site.op
@@ -167,23 +172,50 @@ class Record:
         found = iter(self._route(jvp(op, tuple(given)), len(given))(*others, *saved, *given.values()))
         return tuple(next(found) if index in op.reals else None for index in range(len(op.outputs)))
 
-    def tell(self, observer: Observer, inputs: Sequence[Any], outputs: Sequence[Tensor]) -> None:
-        for index, op, results in repeats(self._site.op, self._kept.wrt, self._scheme, self._kept.repeated):
-            args = [*inputs, *(outputs[k] for k in results)]
-            for k, arg in enumerate(args):
-                if isinstance(arg, Tensor) and k not in op.used and k not in self._site.channelwise:
-                    args[k] = operand_of(op, k, arg)
-            observer(partial(self._again, op), args, outputs[index])
+    def repeats(self, inputs: Sequence[Any], outputs: Sequence[Tensor]) -> list[_Repeat]:
+        """For calls with these layouts."""
+        found, kept, channelwise, values = [], self._kept, self._site.channelwise, (*inputs, *outputs)
+        for index, op, results in repeats(self._site.op, kept.wrt, self._scheme, kept.repeated):
+            places = [*range(len(inputs)), *(len(inputs) + k for k in results)]
+            unread = [
+                k for k, at in enumerate(places) if isinstance(values[at], Tensor) and k not in {*op.used, *channelwise}
+            ]
+            layouts = tuple(operand_of(op, k, values[places[k]]) for k in unread)
+            pick = _items([len(values) + unread.index(k) if k in unread else at for k, at in enumerate(places)])
+            site = Site.in_order(op, tuple(map(type, pick((*values, *layouts)))))
+            route = self._frontend.prepare(site._replace(channelwise=channelwise, several=False))
+            found.append(_Repeat(index, route, pick, layouts))
+        return found
 
-    @private.never_compiled
-    def _again(self, op: Op, *args: Any) -> Any:
-        site = Site.in_order(op, tuple(map(type, args)))
-        return self._frontend.prepare(site._replace(channelwise=self._site.channelwise, several=False))(*args)
+
+class _Repeat(NamedTuple):
+    output: int
+    route: Function
+    pick: Function  # the route's arguments, from the op's inputs, its results and `layouts`
+    layouts: tuple[Operand, ...]
 
 
-def _picked(route: Function, count: int, places: Sequence[int], *values: Any) -> Gradients:
-    found = *route(*values), *values[-count:], None
-    return tuple([found[place] for place in places])
+class _Teller:
+    """Tells an observer how to compute the outputs of one prepared call again. Most calls never have one."""
+
+    def __init__(self, find: Callable[[Sequence[Any], Sequence[Tensor]], list[_Repeat]]) -> None:
+        self._find = find
+        self._repeats: list[_Repeat] | None = None
+
+    def __call__(self, observer: Observer, inputs: tuple[Any, ...], outputs: tuple[Tensor, ...]) -> None:
+        if self._repeats is None:
+            self._repeats = self._find(inputs, outputs)
+        for output, route, pick, layouts in self._repeats:
+            observer(route, pick(inputs + outputs + layouts), outputs[output])
+
+
+def _items(places: Sequence[int]) -> Function:
+    """It gives a tuple, even of one."""
+    return itemgetter(*places) if len(places) > 1 else itemgetter(slice(places[0], places[0] + 1 or None))
+
+
+def _picked(route: Function, count: int, pick: Function, *values: Any) -> Any:
+    return pick((*route(*values), *values[-count:], None))
 
 
 @derived

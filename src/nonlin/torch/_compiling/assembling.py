@@ -58,17 +58,19 @@ def _callable(node: Node) -> Function:
 
 
 def _observed(call: Function) -> Function:
-    """A stretch may save tensors that have recipes, and tells of those for its outputs."""
+    """A stretch tells of the recipes for its outputs."""
 
-    def stretch(ledger: Ledger, *inputs: Any) -> Any:
-        with ledger as is_on:
-            token = OBSERVER.set(ledger.add if is_on else None)
-            try:
+    def observed(ledger: Ledger, *inputs: Any) -> Any:
+        token = OBSERVER.set(ledger.add)
+        try:
+            if ledger.can_stay_shut(inputs):
                 return call(*inputs)
-            finally:
-                OBSERVER.reset(token)
+            with ledger:
+                return call(*inputs)
+        finally:
+            OBSERVER.reset(token)
 
-    return stretch
+    return observed
 
 
 def _saving(function: Function) -> Function:
