@@ -114,9 +114,10 @@ class Record:
         run.add(f"y = {apply}({connected}({run.name(compute)}, {listed(passed)}))")
         first = "y[0]" if is_tuple else "y"
         if self._kept.scheme and (copies or not site.out):
+            tell = run.name(_Teller(self.repeats))
             run.add(f"if observer := {run.name(OBSERVER.get)}():")
             run.add(
-                f"    {run.name(_Teller(self.repeats))}(observer, ({listed(inputs(run))}), {'y' if is_tuple else '(y,)'})"
+                f"    {tell}(observer, ({listed(inputs(run))}), {'y' if is_tuple else '(y,)'})"
             )
         return run.returning(first if not site.several else "y" if len(outputs) == count else f"y[:{count}]")
 
