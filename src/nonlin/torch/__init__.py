@@ -6,6 +6,7 @@ from nonlin._extras import optional as _optional
 _optional("torch", "torch", "nonlin.torch")
 
 from nonlin._frontends import torch as _frontend  # noqa: F401 (it checks the version)
+from nonlin.torch._accelerate import admit_backend as _admit_backend
 from nonlin.torch._additional import (
     XIELU,
     GeGLU,
@@ -120,6 +121,8 @@ __all__ = [
     "register",
     "unpatch",
 ]
+
+_admit_backend()
 
 # Pickles name this package, so that the private files behind it can move.
 for _stored in (_new_patched, *(globals()[_name] for _name in __all__)):
