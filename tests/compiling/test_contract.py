@@ -137,6 +137,21 @@ def test_a_graph_that_changes_a_shape_in_place_is_left():
     assert "t_ changes a tensor's shape in place" in spy.planned[0].reason
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_inputs_that_come_to_share_memory(mode):
+    def program(x, y):
+        a = (y * 2).sin()
+        x.add_(1)
+        return a.tanh() + y
+
+    compiled = torch.compile(program, backend=(spy := Spy()))
+    with mode():
+        compiled(torch.randn(4, 6), torch.randn(4, 6))
+        ours, theirs = torch.randn(24).repeat(2, 1).clone().chunk(2)
+        torch.testing.assert_close(*(f(x.view(4, 6), x.view(4, 6)) for f, x in ((compiled, ours), (program, theirs))))
+    assert spy.fused
+
+
 def test_a_view_as_another_dtype_is_no_cast():
     def program(x):
         return (x * 2).view(torch.bfloat16).float().abs().add(1).log()

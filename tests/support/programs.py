@@ -36,6 +36,7 @@ _ELEMENTWISE = _rows("""
     torch.where({m}, {x}, {y}); torch.where({x} > {k}, {y}, 0.0); {x}.masked_fill({m}, {k}); {x} * {m}; {x} * ({y} > 0)
     {x} > {k}; {x} <= {y}; {x} == {y}; ~{m}; {m} & {n}; {m} | ({x} < 0); {x}.detach(); {x} + ({y} - {x}).detach()
     {x}.clone(); torch.zeros_like({x}) + {y}; torch.full_like({x}, 0.5) * {y}; {x} * {y}.detach(); F.dropout({x}, 0.0)
+    torch.ones_like({x}); {x} ** 0; torch.where({x} > 0, {y}, {y})
     nonlin.silu({x}); nonlin.gelu({x}); nonlin.relu({x}); nonlin.swiglu({x}, {y}); nonlin.softmax({x}, {d})
 """)
 _REDUCING = _rows("""

@@ -194,10 +194,11 @@ class Stretch:
 
     def _formula(self, lead: Expr, *inputs: Expr) -> tuple[Expr, ...]:
         values = [condition(x) if kind is dtypes.BOOL else x for x, kind in zip(inputs, self.kinds, strict=True)]
+        kinds = [*self.kinds, *(step.dtype for step in self.steps)]
         for step in self.steps:
-            values.append(_evaluated(step, values))
+            values.append(_evaluated(step, values, kinds))
         outputs = tuple(values[number] for number in self.outputs)
-        if _reduces(values) and not _reduces(outputs):  # as in ones_like(x.sum(0)), which would lose its shape
+        if _reduces(values) and not _reduces(outputs):  # as in ones_like(x.sum(0)); a second trace keeps the shape
             raise FormulaError("no result depends on the values of its reduction")
         return outputs
 
@@ -243,11 +244,14 @@ def _typed(y: Expr, dtype: DType) -> Expr:
     return y if dtype is dtypes.BOOL else primitives.typed(y, dtype.name)
 
 
-def _evaluated(step: Step, values: Sequence[Expr]) -> Expr:
-    called, args, kwargs = step.pure
-    args, kwargs = _thawed(args, values), _thawed(kwargs, values)
-    if dtype := step.compares_in:
-        args, kwargs = [_narrowed(x, dtype) for x in args], {name: _narrowed(x, dtype) for name, x in kwargs.items()}
+def _evaluated(step: Step, values: Sequence[Expr], kinds: Sequence[DType]) -> Expr:
+    called, *given = step.pure
+    if (dtype := step.compares_in) and dtype.size == 2:
+        wider = {number for number in _slots(tuple(given)) if kinds[number] not in (dtype, dtypes.BOOL)}
+        values = [primitives.rounded(x, dtype.name) if number in wider else x for number, x in enumerate(values)]
+    args, kwargs = (_thawed(each, values) for each in given)
+    if dtype:
+        args, kwargs = [_nearest(x, dtype) for x in args], {name: _nearest(x, dtype) for name, x in kwargs.items()}
     if called is None:
         y = args[0]
     elif (entry := calls.torch_entry(called)) is not None:
@@ -263,15 +267,10 @@ def _evaluated(step: Step, values: Sequence[Expr]) -> Expr:
     return primitives.rounded(y, step.dtype.name) if step.is_rounded and not is_rounded else y
 
 
-def _narrowed(x: Any, dtype: DType) -> Any:
-    if type(x) in (int, float):
-        return _nearest(x, dtype)
-    is_input = isinstance(x, Expr) and x.op == "var"
-    return primitives.rounded(x, dtype.name) if is_input and dtype.size == 2 else x
-
-
-def _nearest(number: float, dtype: DType) -> float:
-    """By way of float32, as in PyTorch."""
+def _nearest(number: Any, dtype: DType) -> Any:
+    """Rounded by way of float32, as in PyTorch, if it is a number."""
+    if type(number) not in (int, float):
+        return number
     with np.errstate(over="ignore"):
         single = np.float32(number)
         if dtype is not dtypes.BFLOAT16 or not np.isfinite(single):
