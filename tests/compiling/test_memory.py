@@ -115,6 +115,11 @@ def leaky_chain(m, x):
     return m.linears[3](F.leaky_relu(h + m.linears[2](F.leaky_relu(m.linears[1](F.leaky_relu(h, 0.1)), 0.1)), 0.1))
 
 
+def leaky_branches(m, x):
+    h = m.linears[0](x)
+    return sum(h + linear(F.leaky_relu(h, 0.1)) for linear in m.linears[1:4])
+
+
 def lstm_cell(m, x):
     i, f, g, o, c = (linear(x) for linear in m.linears[:5])
     return m.linears[5](o.sigmoid() * (f.sigmoid() * c + i.sigmoid() * g.tanh()).tanh())
@@ -148,7 +153,7 @@ def attention(m, x):
 SAVINGS = {
     conv_norm_act_conv: (3, 1), group_norm_act_conv: (3, 1), squeeze_excite: (4, 1), padded: (3.06, 1),
     residual_sums: (5, 2), leaky_chain: (6, 3), attention: (4, 4),
-    lstm: (26, 20), two_layers_of_repeated_keys: (8, 2),
+    leaky_branches: (4, 1), lstm: (26, 20), two_layers_of_repeated_keys: (8, 2),
 }  # fmt: skip
 HAZARDS = [
     in_place, in_place_on_two, many_branches, terms_made_first, weighted_terms, many_results, input_that_may_change,
@@ -202,3 +207,13 @@ def test_only_the_group_at_the_peak_is_left():
         compiled(x)
         assert kernels_run(compiled, x)[1] == ["silu+mul"]
     assert [each.node.name for each in spy.planned if "peak" in (getattr(each, "reason", None) or "")] != []
+
+
+def test_a_tensor_without_plain_sizes_does_not_upset_the_estimate():
+    def function(rows, x):
+        return (rows * 2).values(), F.silu(x) * 2
+
+    rows = torch.nested.nested_tensor([torch.randn(3, 4), torch.randn(5, 4)], layout=torch.jagged)
+    x, spy = torch.randn(ROWS, WIDTH), Spy()
+    torch.testing.assert_close(torch.compile(function, backend=spy)(rows, x), function(rows, x))
+    assert spy.fused == ["silu+mul"]

@@ -53,9 +53,13 @@ def is_recorded(node: Node) -> bool:
     return any(x.requires_grad for x in nodes.tensors_in(nodes.value(node)))
 
 
+def _writes(node: Node) -> bool:
+    return nodes.is_understood(node) and nodes.out_of_place(node) is not None
+
+
 def as_in_eager(node: Node, storages: Storages) -> Call:
     name, is_view = nodes.name(node), storages.is_view(node)
-    is_in_place = not is_view and nodes.is_understood(node) and nodes.out_of_place(node) is not None
+    is_in_place = not is_view and _writes(node)
     keeps = is_recorded(node) and not is_view and name not in _KEEPING_NOTHING
     near = [*node.all_input_nodes, *[node] * (is_in_place or name in _KEEPING_RESULTS)]
     kept = [each for each in storages.behind(near) if keeps and each.is_kept]
@@ -128,7 +132,7 @@ class Footprint:
         return iter(seen)
 
     def _passed_back(self, node: Node, given: list[_Buffer], now: int) -> dict[Node, list[_Buffer]]:
-        is_view = self._storages.is_view(node) and not nodes.out_of_place(node)
+        is_view = self._storages.is_view(node) and not _writes(node)
         passes = len(given) == 1 and (is_view or nodes.name(node) in _PASSING)
         return {
             arg: given

@@ -6,8 +6,9 @@ before it makes the next, or work in place. So does its backward pass with the g
 
 from __future__ import annotations
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from itertools import accumulate
 
 from torch.fx import Node
 
@@ -36,17 +37,19 @@ class Ceiling:
         high |= {k for k, size in enumerate(planned.backward) if size > self._backward}
         if not high and planned.forward[-1] <= self._saved:
             return None
-        times = sorted(self._order[calls[k].members[-1]] for k in high)
-        under_way = [call for k, call in enumerate(calls) if self._spans(calls, k, times)]
+        under_way = self._under_way(calls, sorted(high))
         repeated = [calls[k] for position in high for k in planned.recomputed_in(position)]
         return under_way or repeated or [call for call in calls if self._keeps_more(call)]
 
-    def _spans(self, calls: Sequence[Call], position: int, times: Sequence[int]) -> bool:
-        """Whether it departs from eager code at one of these times: its members are fused then, or still wait."""
-        members, before = calls[position].members, calls[max(position - 1, 0)].members
-        first, last = self._order[members[0]], max(self._order[members[-1]], self._order[before[-1]])
-        is_as_in_eager = not calls[position].is_kernel and first == last
-        return not is_as_in_eager and bisect_left(times, first) < bisect_left(times, last + 1)
+    def _under_way(self, calls: Sequence[Call], positions: Sequence[int]) -> list[Call]:
+        """The kernels that run at one of these positions, and the calls that wait there but have run in eager code."""
+        reached = [*accumulate((self._order[call.members[-1]] for call in calls), max)]  # the place in the graph
+        high, found = [reached[k] for k in positions], []
+        for call, last in zip(calls, reached, strict=True):
+            first = self._order[call.members[0]]
+            if (call.is_kernel or first < last) and bisect_left(high, first) < bisect_right(high, last):
+                found.append(call)
+        return found
 
     def _keeps_more(self, call: Call) -> bool:
         own = sum(self._storages.hidden[node] for node in call.members)

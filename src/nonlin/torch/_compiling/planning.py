@@ -198,7 +198,13 @@ class _Planner:
         storage = self._storages[node]
         if not self._may_keep(storage, members):
             return Role.FORBIDDEN
-        return Role.FREE if self._is_free(storage, members) else Role.PRIVATE
+        return Role.FREE if self._is_free(storage, members) or self._is_fork(storage, members) else Role.PRIVATE
+
+    def _is_fork(self, storage: Storage, members: Sequence[Node]) -> bool:
+        """Whether another group makes a kept tensor of it too, so that keeping it once serves both."""
+        others = [each for each in storage.readers if each in self._members and each not in members]
+        made = [self._storages[each] for each in others if nodes.nbytes(each) >= nodes.nbytes(storage.nodes[0])]
+        return self._options.recompute and storage.is_kept and any(each.is_kept and each.is_private() for each in made)
 
     def _as_output(self, node: Node, members: Sequence[Node], may_repeat: bool) -> Role:
         storage = self._storages[node]
