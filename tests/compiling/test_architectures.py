@@ -39,6 +39,7 @@ class Step:
 
     def __init__(self, model, inputs, is_training):
         self._model, self._inputs, self._is_training = model.train(is_training), inputs, is_training
+        self._parameters = {name: each for name, each in model.named_parameters() if each.requires_grad}
         self._buffers = {name: each.clone() for name, each in model.named_buffers()}
 
     def forward(self, run):
@@ -49,7 +50,7 @@ class Step:
             return [y for y in tree_leaves(run(**self._inputs)) if isinstance(y, torch.Tensor)]
 
     def __call__(self, run):
-        outputs, parameters = self.forward(run), dict(self._model.named_parameters())
+        outputs, parameters = self.forward(run), self._parameters
         results = {f"output {k}": y for k, y in enumerate(outputs)}
         if self._is_training:
             ends = [y for y in outputs if y.requires_grad]

@@ -155,11 +155,9 @@ SAVINGS = {
     residual_sums: (5, 2), leaky_chain: (6, 3), attention: (4, 4),
     leaky_branches: (4, 1), lstm: (26, 20), two_layers_of_repeated_keys: (8, 2),
 }  # fmt: skip
-HAZARDS = [
-    in_place, in_place_on_two, many_branches, terms_made_first, weighted_terms, many_results, input_that_may_change,
-    lstm_cell, repeated_keys,
-    short_rows, wide_recipe, chain_of_recipes, waiting_member,
-]  # fmt: skip
+# Fusing these regardless would lift the peak.
+HAZARDS = [in_place, in_place_on_two, terms_made_first, weighted_terms, lstm_cell, repeated_keys]
+OTHERS = [many_branches, many_results, input_that_may_change, short_rows, wide_recipe, chain_of_recipes, waiting_member]
 
 
 def name_of(function):
@@ -179,7 +177,7 @@ def test_only_what_heavy_operations_give_is_kept(function):
 
 @pytest.mark.parametrize("is_training", [True, False], ids=["training", "inference"])
 @pytest.mark.parametrize(
-    "function", [*HAZARDS, *(pytest.param(each, marks=pytest.mark.long) for each in SAVINGS)], ids=name_of
+    "function", [*HAZARDS, *(pytest.param(each, marks=pytest.mark.long) for each in (*OTHERS, *SAVINGS))], ids=name_of
 )
 def test_the_peak_never_rises(function, is_training):
     model, x = Program(function), torch.randn(ROWS, WIDTH)

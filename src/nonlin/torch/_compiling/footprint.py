@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
+from torch import Tensor
 from torch.fx import Node
 
 from nonlin.torch._compiling import nodes
@@ -51,6 +52,15 @@ class _Buffer:
 
 def is_recorded(node: Node) -> bool:
     return any(x.requires_grad for x in nodes.tensors_in(nodes.value(node)))
+
+
+def _size(x: Tensor) -> int:
+    """A nested tensor's sizes are no numbers. No kernel takes one, so it weighs the same in any plan."""
+    return 0 if x.is_nested else nodes.size_of(x)
+
+
+def _bytes(node: Node) -> int:
+    return sum(map(_size, nodes.tensors_in(nodes.value(node))))
 
 
 def _writes(node: Node) -> bool:
@@ -94,7 +104,7 @@ class Footprint:
             for node in (each for each in call.outputs if each.op.startswith("call")):
                 for storage, x in zip(storages.behind([node]), nodes.tensors_in(nodes.value(node)), strict=False):
                     if storage not in made and storage.nodes[0].op.startswith("call"):
-                        made[storage] = _Buffer(nodes.size_of(x), now, now)
+                        made[storage] = _Buffer(_size(x), now, now)
             for storage in call.kept:
                 needed[storage].append(self._end - now)
             yield _Buffer(call.hidden, now, self._end - now)
@@ -136,8 +146,8 @@ class Footprint:
         passes = len(given) == 1 and (is_view or nodes.name(node) in _PASSING)
         return {
             arg: given
-            if passes and (nodes.tensor(arg) is None or nodes.nbytes(arg) == nodes.nbytes(node))
-            else [_Buffer(nodes.nbytes(arg), now, now)]
+            if passes and (nodes.tensor(arg) is None or _bytes(arg) == _bytes(node))
+            else [_Buffer(_bytes(arg), now, now)]
             for arg in filter(is_recorded, node.all_input_nodes)
         }
 
@@ -145,6 +155,6 @@ class Footprint:
 def _add(gradients: dict[Node, list[_Buffer]], more: Mapping[Node, list[_Buffer]], now: int) -> None:
     for node, given in more.items():
         if node in gradients and nodes.tensor(node) is not None:
-            gradients[node] = [_Buffer(nodes.nbytes(node), now, now)]
+            gradients[node] = [_Buffer(_bytes(node), now, now)]
         else:
             gradients[node] = [*gradients.get(node, ()), *given]
