@@ -5,6 +5,8 @@ import torch
 from support.compiling import Spy, kernels_run, saved_bytes
 from torch.nn import functional as F
 
+import nonlin
+
 pytestmark = pytest.mark.usefixtures("any_size")
 static_and_dynamic = pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.long)])
 
@@ -167,6 +169,28 @@ def rotated(q, cos, sin):
 )
 def test_slices_that_cover_a_tensor_are_one_split(function, splits, dynamic):
     assert compared(function, *tensors((2, 5, 6), (5, 6), (5, 6)), dynamic=dynamic).left.count("split") == splits
+
+
+def geglu(h):
+    up, gate = h.chunk(2, -1)
+    return up * F.gelu(gate)
+
+
+GATES = {
+    "chunks": (lambda x, b: geglu(x * 2 + b), ["mul+add+gelu"]),
+    "slices": (lambda x, b: (h := x + b)[:, 4:].tanh() * h[:, :4], ["add+tanh+mul"]),
+    "across the bias": (lambda x, b: F.glu(x + b, 0), ["add+sigmoid+mul"]),
+    "glu": (lambda x, b: F.glu(x).tanh() * b[4:], ["sigmoid+mul+tanh"]),
+    "packed": (lambda x, b: nonlin.geglu(x + b, approximate="tanh"), ["add+geglu"]),
+    "two streams": (lambda x, b: geglu((x + heavy(x * b)).tanh()), ["mul", "tanh+gelu+mul"]),
+}
+
+
+@static_and_dynamic
+@pytest.mark.parametrize("case", GATES)
+def test_a_gate_is_one_stretch_with_its_neighbours(case, dynamic):
+    function, fused = GATES[case]
+    assert compared(function, *tensors((6, 8), (8,)), dynamic=dynamic).fused == fused
 
 
 @static_and_dynamic

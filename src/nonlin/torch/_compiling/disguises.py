@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from nonlin._frontends.torch import devices
 from nonlin.torch._compiling import nodes
-from nonlin.torch._compiling.editing import Editor, called, require, strides
+from nonlin.torch._compiling.editing import GATES, Editor, called, is_pointwise, require, strides, substituted
 
 _SHORTEST = 32  # with fewer rows or classes, the numbers that are kept for each would count
 _MOST_CLASSES = 2**24  # float32 holds every whole number up to this
@@ -73,6 +73,34 @@ def _cross_entropy(editor: Editor, node: Node) -> None:
     editor.take_over(node, new)
 
 
+def _halves(editor: Editor, node: Node, x: Any, axis: Any) -> tuple[Any, Any]:
+    """Their gradients then have to be concatenated, which pays only if a neighbour joins the stretch."""
+    require(isinstance(x, Node) and editor.is_large(x, 2) and editor.storages[x].is_unwritten() and type(axis) is int)
+    require(devices.serving(nodes.value(x)) and nodes.value(x).dtype is nodes.value(node).dtype)
+    is_continued = not editor.storages[node].is_shown and any(map(editor.member, node.users))
+    require(is_continued or (editor.member(x) and is_pointwise(x) and editor.storages[x].is_private()))
+    halves = editor[x].chunk(2, axis)
+    return halves[0], halves[1]
+
+
+def _glu(editor: Editor, node: Node) -> None:
+    up, gate = _halves(editor, node, node.args[0], nodes.argument(node, 1, "dim", -1))
+    share = gate.sigmoid()
+    new = (up * share).node
+    require(strides(nodes.value(new)) == strides(nodes.value(node)))
+    editor.storages[share.node].is_kept = nodes.value(node).requires_grad
+    editor.take_over(node, new)
+
+
+def _packed_gate(editor: Editor, node: Node) -> None:
+    """One of nonlin's own, which also takes its two halves apart."""
+    given: Any = node.args
+    handle, method, args, kwargs = given
+    require(method == "__call__" and len(args) == 1 and {*kwargs} <= {"approximate"})
+    node.args = handle, method, tuple(half.node for half in _halves(editor, node, args[0], -1)), kwargs
+    editor.changed(node)
+
+
 def _integer_operands(editor: Editor, node: Node) -> None:
     """The cast that PyTorch makes of a small operand, such as a mask, becomes a node."""
     operands = [arg for arg in node.all_input_nodes if nodes.tensor(arg) is not None]
@@ -83,7 +111,7 @@ def _integer_operands(editor: Editor, node: Node) -> None:
     require(8 * nodes.elements(integers) <= nodes.elements(floats))
     require(editor.member(floats) or any(map(editor.member, node.users)))
     cast = editor[integers].to(nodes.value(floats).dtype).node
-    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda arg: cast if arg is integers else arg)
+    args, kwargs = substituted(node, {integers: cast})
     y = called(node.target, args, kwargs)
     require(y.dtype is nodes.value(node).dtype and strides(y) == strides(nodes.value(node)))
     editor.storages[cast].is_kept = editor.storages[integers].is_kept
@@ -93,6 +121,8 @@ def _integer_operands(editor: Editor, node: Node) -> None:
 
 _REWRITES: dict[str, Callable[[Editor, Node], Any]] = {
     "cross_entropy": _cross_entropy,
+    "glu": _glu,
+    **dict.fromkeys(GATES, _packed_gate),
     **{f"adaptive_avg_pool{rank}d": _global_pool for rank in (1, 2, 3)},
     **dict.fromkeys(_ARITHMETIC | _COMPARISONS, _integer_operands),
 }

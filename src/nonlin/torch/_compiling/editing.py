@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import reduce
 from typing import Any
@@ -20,6 +20,15 @@ from nonlin.torch._compiling.members import Member, member
 from nonlin.torch._compiling.storages import Storages
 
 _ARITHMETIC = {"Add": operator.add, "Mul": operator.mul, "FloorDiv": operator.floordiv, "Pow": operator.pow}
+GATES = frozenset({"nonlin.swiglu", "nonlin.geglu", "nonlin.reglu"})
+# They treat all axes alike, and their results are laid out as their operands are.
+_POINTWISE = frozenset({
+    "abs", "add", "addcdiv", "addcmul", "and_", "clamp", "clamp_max", "clamp_min", "clip", "cos", "div", "elu", "eq",
+    "erf", "exp", "expm1", "ge", "gelu", "gt", "hardsigmoid", "hardswish", "hardtanh", "invert", "le", "leaky_relu",
+    "lerp", "log", "log1p", "lt", "masked_fill", "maximum", "minimum", "mish", "mul", "ne", "neg", "or_", "pow",
+    "reciprocal", "relu", "relu6", "rsqrt", "rsub", "selu", "sigmoid", "silu", "sin", "softplus", "sqrt", "square",
+    "sub", "tanh", "to", "truediv", "where",
+})  # fmt: skip
 
 
 class Stuck(Exception):
@@ -34,8 +43,7 @@ def require(condition: object) -> None:
 def replace(node: Node, other: Any) -> None:
     """By another node, or by a constant."""
     for user in [*node.users]:
-        user.args = torch.fx.map_arg(user.args, lambda arg: other if arg is node else arg)
-        user.kwargs = torch.fx.map_arg(user.kwargs, lambda arg: other if arg is node else arg)
+        user.args, user.kwargs = substituted(user, {node: other})
     node.graph.erase_node(node)
 
 
@@ -46,10 +54,24 @@ def made(graph: Graph, function: Any, args: tuple[Any, ...], example: Any, sourc
     return node
 
 
+def substituted(node: Node, others: Mapping[Node, Any]) -> Any:
+    """Its arguments and its keywords, with others in the place of some."""
+    return torch.fx.map_arg((node.args, node.kwargs), lambda arg: others.get(arg, arg))
+
+
 def called(function: Any, args: Any, kwargs: Any) -> Any:
     """What a node's call gives for the fake values of these arguments."""
     args, kwargs = torch.fx.map_arg((args, kwargs), nodes.value)
     return getattr(args[0], function)(*args[1:], **kwargs) if isinstance(function, str) else function(*args, **kwargs)
+
+
+def is_backed(size: Any) -> bool:
+    """Whether it does not depend on data."""
+    return isinstance(size, int) or size.node.hint is not None
+
+
+def is_pointwise(member: Node) -> bool:
+    return nodes.name(member) in _POINTWISE and not nodes.out_of_place(member) and "memory_format" not in member.kwargs
 
 
 def share_memory(a: Tensor, b: Tensor) -> bool:
@@ -103,8 +125,7 @@ class Editor(GraphAppendingTracer):
             or x.is_nested
         ):
             return False
-        are_known = all(isinstance(size, int) or size.node.hint is not None for size in x.shape)
-        return are_known and nodes.elements(node) >= times * running.SMALLEST
+        return all(map(is_backed, x.shape)) and nodes.elements(node) >= times * running.SMALLEST
 
     @contextmanager
     def attempt(self, node: Node) -> Iterator[None]:

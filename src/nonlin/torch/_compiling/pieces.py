@@ -1,8 +1,4 @@
-"""Slices that together cover a tensor become one split.
-
-The gradient of each slice is an array of zeros with a part filled in, and those are then added up. That of a split is
-one concatenation.
-"""
+"""Tensors that are taken apart, as before a gate or a rotation."""
 
 from __future__ import annotations
 
@@ -11,10 +7,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from torch import Tensor
 from torch.fx import Node
 
 from nonlin.torch._compiling import nodes
-from nonlin.torch._compiling.editing import Editor, require
+from nonlin.torch._compiling.editing import GATES, Editor, is_pointwise, require, strides, substituted
 
 
 class _Piece(NamedTuple):
@@ -24,6 +21,8 @@ class _Piece(NamedTuple):
 
 
 def join_slices(editor: Editor) -> None:
+    """Slices that together cover a tensor become one split. The gradient of each would be an array of zeros with a part
+    filled in, and those would then be added up. That of a split is one concatenation."""
     found: defaultdict[tuple[Any, ...], list[_Piece]] = defaultdict(list)
     for node in editor.calls():
         if node.target is operator.getitem and (piece := _piece(editor, node)):
@@ -65,3 +64,50 @@ def _split(editor: Editor, pieces: Sequence[_Piece]) -> None:
     split = editor[whole].split(lengths, axis)
     for piece, new in zip(pieces, [split[k].node for k in range(len(pieces))], strict=True):
         editor.replace(piece.node, new)
+
+
+def raise_splits(editor: Editor) -> None:
+    """A split between members goes before the first: (x + bias).chunk(2) becomes a sum for each chunk of x."""
+    waiting = [node for node in editor.calls() if nodes.name(node) in ("chunk", "split") and node.args]
+    for split in waiting:
+        if isinstance(whole := split.args[0], Node) and editor.is_large(whole) and editor.member(whole):
+            with editor.attempt(whole):
+                waiting.append(_raised(editor, split, whole))
+
+
+def _raised(editor: Editor, split: Node, whole: Node) -> Node:
+    """The new split of the large operand. Two such would each need their gradient concatenated."""
+    storages, shape, axis = editor.storages, nodes.shape(whole), nodes.argument(split, 2, "dim", 0)
+    require(is_pointwise(whole) and storages[whole].is_private() and [*whole.users] == [split] and type(axis) is int)
+    pieces = [*split.users]
+    require(pieces and all(each.target is operator.getitem and type(each.args[1]) is int for each in pieces))
+    readers = [reader for piece in pieces for reader in piece.users]
+    require(all(editor.member(each) and (is_pointwise(each) or nodes.name(each) in GATES) for each in readers))
+    require(all(editor.section[each] == editor.section[whole] for each in (*pieces, *readers)))
+
+    axis = axis % len(shape) - len(shape)
+    operands = [arg for arg in whole.all_input_nodes if nodes.tensor(arg) is not None]
+    large = [arg for arg in operands if nodes.shape(arg) == shape]
+    require(len(large) == 1 and all(storages[arg].is_unwritten() for arg in operands))
+    lengths = [each.shape[axis] for each in nodes.value(split)]
+    along = [arg for arg in operands if len(nodes.shape(arg)) >= -axis and nodes.shape(arg)[axis] != 1]
+    require(large[0] in along and all(nodes.symbol(length) != 1 for length in lengths))
+    splits = {arg: editor[arg].split(lengths, axis) for arg in along}
+    parts = [{arg: splits[arg][piece.args[1]].node for arg in along} for piece in pieces]
+    new = [editor.create_node(whole.op, whole.target, *substituted(whole, own)) for own in parts]
+    for piece, node in zip(pieces, new, strict=True):
+        x, y = nodes.value(piece), nodes.value(node)
+        require(x.dtype is y.dtype and _order(x) == _order(y))
+
+    for piece, node in zip(pieces, new, strict=True):
+        storages[node].is_kept = storages[whole].is_kept
+        editor.replace(piece, node)
+    editor.replace(split, None)
+    editor.replace(whole, None)
+    raised: Node = splits[large[0]].node
+    return raised
+
+
+def _order(x: Tensor) -> list[int]:
+    own = strides(x)
+    return sorted(range(len(own)), key=own.__getitem__)

@@ -13,8 +13,8 @@ from torch.nn import functional
 from nonlin._frontends.torch.private import Captured
 from nonlin.torch._compiling import nodes
 from nonlin.torch._compiling.disguises import unmask
-from nonlin.torch._compiling.editing import Editor, made, replace
-from nonlin.torch._compiling.pieces import join_slices
+from nonlin.torch._compiling.editing import Editor, is_backed, is_pointwise, made, replace
+from nonlin.torch._compiling.pieces import join_slices, raise_splits
 from nonlin.torch._compiling.sharing import share_results
 from nonlin.torch._compiling.storages import Storages
 from nonlin.torch._compiling.views import move_views
@@ -34,8 +34,9 @@ def tidy(graph: Graph, captured: Captured) -> Storages:
     _drop_identities(graph, storages)
     _show_autocasts(graph, storages)
     editor = Editor(graph, storages)
-    for rewrite in (unmask, join_slices, share_results, move_views):
+    for rewrite in (unmask, join_slices, raise_splits, share_results, move_views):
         rewrite(editor)
+    _equate_sizes(graph)
     return storages
 
 
@@ -122,3 +123,24 @@ def _show_autocasts(graph: Graph, storages: Storages) -> None:
             is_needed = any(nodes.value(other).requires_grad for other in operands if other is not arg)
             storages[casts[arg, y.dtype]].is_kept |= y.requires_grad and (is_needed or "conv" in nodes.name(node))
             node.replace_input_with(arg, casts[arg, y.dtype])
+
+
+def _equate_sizes(graph: Graph) -> None:
+    """Sizes that broadcast against each other get one symbol, as the two chunks of an axis do. Dynamo has guarded on
+    their being equal, but that does not always show in their expressions."""
+    same: dict[Hashable, Hashable] = {}
+
+    def root(size: Hashable) -> Hashable:
+        return root(same[size]) if size in same else size
+
+    tensors = {node: x for node in graph.nodes if (x := nodes.tensor(node)) is not None and not x.is_nested}
+    for node in [
+        node for node in tensors if node.op.startswith("call") and nodes.is_understood(node) and is_pointwise(node)
+    ]:
+        for x in [tensors[arg] for arg in node.all_input_nodes if arg in tensors and nodes.name(node) != "to"]:
+            for pair in zip(reversed(x.shape), reversed(tensors[node].shape), strict=False):
+                a, b = (root(nodes.symbol(size)) for size in pair)
+                if a != b and not isinstance(a, int) and all(map(is_backed, pair)) and nodes.hint(pair[0]) > 1:
+                    same[a] = b
+    for node in tensors if same else ():
+        node.meta["shape"] = tuple(map(root, nodes.shape(node)))

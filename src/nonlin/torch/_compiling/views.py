@@ -13,18 +13,10 @@ import torch
 from torch.fx import Node
 
 from nonlin.torch._compiling import nodes
-from nonlin.torch._compiling.editing import Editor, called, require, share_memory, strides
+from nonlin.torch._compiling.editing import Editor, called, is_pointwise, require, share_memory, strides, substituted
 
 _PERMUTING = frozenset({"permute", "transpose", "swapaxes", "swapdims", "movedim", "moveaxis", "t"})
 _REGROUPING = frozenset({"view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"})
-# They treat all axes alike, and their results are laid out as their operands are.
-_POINTWISE = frozenset({
-    "abs", "add", "addcdiv", "addcmul", "and_", "clamp", "clamp_max", "clamp_min", "clip", "cos", "div", "elu", "eq",
-    "erf", "exp", "expm1", "ge", "gelu", "gt", "hardsigmoid", "hardswish", "hardtanh", "invert", "le", "leaky_relu",
-    "lerp", "log", "log1p", "lt", "masked_fill", "maximum", "minimum", "mish", "mul", "ne", "neg", "or_", "pow",
-    "reciprocal", "relu", "relu6", "rsqrt", "rsub", "selu", "sigmoid", "silu", "sin", "softplus", "sqrt", "square",
-    "sub", "tanh", "to", "truediv", "where",
-})  # fmt: skip
 
 
 class _Permutation(NamedTuple):
@@ -151,7 +143,7 @@ def _neighbours(editor: Editor, seeds: Sequence[Node]) -> list[Node]:
     require(seeds)
     found, shape = [*seeds], nodes.shape(seeds[0])
     for node in found:
-        require(nodes.name(node) in _POINTWISE and not nodes.out_of_place(node) and "memory_format" not in node.kwargs)
+        require(is_pointwise(node))
         earlier = [arg for arg in node.all_input_nodes if editor.member(arg) and _can_join(editor, arg, node)]
         later = [user for user in _continuing(editor, node) if _can_join(editor, node, user)]
         found += [each for each in (*earlier, *later) if each not in found]
@@ -171,8 +163,8 @@ def _remake(editor: Editor, members: Sequence[Node], axes: _Axes, view: Node) ->
         outer = [arg for arg in node.all_input_nodes if arg not in members and getattr(nodes.value(arg), "ndim", 0)]
         require(all(editor.storages[arg].is_unwritten() for arg in outer))
         operands[node] = {arg: _source(view) if arg is view else _operand(editor, axes, arg) for arg in outer}
-        given = torch.fx.map_arg((node.args, node.kwargs), lambda arg: examples.get(arg, operands[node].get(arg, arg)))  # noqa: B023
-        require(strides(called(node.target, *given)) == strides(examples[node]))
+        again = called(node.target, *substituted(node, examples | operands[node]))
+        require(strides(again) == strides(examples[node]))
 
     readings = {}
     for node in members:
@@ -183,8 +175,7 @@ def _remake(editor: Editor, members: Sequence[Node], axes: _Axes, view: Node) ->
     for (user, node), reading in readings.items():
         user.replace_input_with(node, reading)
     for node in members:
-        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda arg: operands[node].get(arg, arg))  # noqa: B023
-        node.args, node.kwargs = args, kwargs
+        node.args, node.kwargs = substituted(node, operands[node])
         editor.changed(node, examples[node])
     if is_upward or not view.users:
         editor.replace(view, _source(view))
