@@ -114,6 +114,23 @@ def test_a_member_may_meet_its_own_transpose():
     compared(lambda x: heavy(((h := x.tanh()) + h.t()).exp()), *tensors((4, 4)))
 
 
+def test_a_size_that_comes_to_one_still_broadcasts():
+    def function(x):
+        two, one = x.chunk(2)
+        return (F.silu(two) * one).view(-1, x.shape[-1]).softmax(-1)
+
+    compared(function, *tensors((3, 4, 6)), dynamic=True)
+
+
+def test_an_unread_call_adds_no_axes_to_a_result():
+    def function(x, b):
+        h = x.tanh()
+        _ = h.unsqueeze(1) + b
+        return h.exp()
+
+    assert compared(function, *tensors((3, 4)), torch.ones(1, 1, 4, dtype=torch.float64)).fused == ["tanh+exp"]
+
+
 def test_a_write_through_a_view_is_seen():
     def function(x):
         h = x + 1
@@ -181,6 +198,7 @@ GATES = {
     "slices": (lambda x, b: (h := x + b)[:, 4:].tanh() * h[:, :4], ["add+tanh+mul"]),
     "across the bias": (lambda x, b: F.glu(x + b, 0), ["add+sigmoid+mul"]),
     "glu": (lambda x, b: F.glu(x).tanh() * b[4:], ["sigmoid+mul+tanh"]),
+    "glu and a view": (lambda x, b: F.glu(x + b, 0).t().tanh() @ x[:3], ["add+sigmoid+mul+tanh"]),
     "packed": (lambda x, b: nonlin.geglu(x + b, approximate="tanh"), ["add+geglu"]),
     "two streams": (lambda x, b: geglu((x + heavy(x * b)).tanh()), ["mul", "tanh+gelu+mul"]),
 }

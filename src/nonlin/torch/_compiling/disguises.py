@@ -79,7 +79,7 @@ def _halves(editor: Editor, node: Node, x: Any, axis: Any) -> tuple[Any, Any]:
     require(devices.serving(nodes.value(x)) and nodes.value(x).dtype is nodes.value(node).dtype)
     is_continued = not editor.storages[node].is_shown and any(map(editor.member, node.users))
     require(is_continued or (editor.member(x) and is_pointwise(x) and editor.storages[x].is_private()))
-    halves = editor[x].chunk(2, axis)
+    halves = editor[x].split([nodes.value(node).shape[axis]] * 2, axis)
     return halves[0], halves[1]
 
 

@@ -65,9 +65,9 @@ def called(function: Any, args: Any, kwargs: Any) -> Any:
     return getattr(args[0], function)(*args[1:], **kwargs) if isinstance(function, str) else function(*args, **kwargs)
 
 
-def is_backed(size: Any) -> bool:
-    """Whether it does not depend on data."""
-    return isinstance(size, int) or size.node.hint is not None
+def is_evident(size: Any) -> bool:
+    """Whether it shows if it broadcasts. One that depends on data does not, nor an expression that comes to 1."""
+    return isinstance(nodes.symbol(size), int) or (size.node.hint is not None and nodes.hint(size) > 1)
 
 
 def is_pointwise(member: Node) -> bool:
@@ -125,11 +125,11 @@ class Editor(GraphAppendingTracer):
             or x.is_nested
         ):
             return False
-        return all(map(is_backed, x.shape)) and nodes.elements(node) >= times * running.SMALLEST
+        return all(map(is_evident, x.shape)) and nodes.elements(node) >= times * running.SMALLEST
 
     @contextmanager
     def attempt(self, node: Node) -> Iterator[None]:
-        """Around a rewrite at a tensor. It may get `Stuck` until it changes a node that was there.
+        """Around a rewrite at a tensor. Until it changes an old node, it may get `Stuck`, or a fake call may fail.
 
         Fake calls ask about strides, and the answers become no guards: a rewrite has to be right for any strides.
         """
@@ -141,7 +141,7 @@ class Editor(GraphAppendingTracer):
             if x.fake_mode.shape_env is not None:
                 stack.enter_context(x.fake_mode.shape_env.suppress_guards())
             self.before(node)
-            with suppress(Stuck):
+            with suppress(Stuck, RuntimeError):
                 yield
         for each in reversed(self._made):
             if each in self.position and not each.users:

@@ -88,10 +88,10 @@ def _raised(editor: Editor, split: Node, whole: Node) -> Node:
     axis = axis % len(shape) - len(shape)
     operands = [arg for arg in whole.all_input_nodes if nodes.tensor(arg) is not None]
     large = [arg for arg in operands if nodes.shape(arg) == shape]
-    require(len(large) == 1 and all(storages[arg].is_unwritten() for arg in operands))
+    require(len(large) == 1 and all(editor.is_large(arg, 0) and storages[arg].is_unwritten() for arg in operands))
     lengths = [each.shape[axis] for each in nodes.value(split)]
     along = [arg for arg in operands if len(nodes.shape(arg)) >= -axis and nodes.shape(arg)[axis] != 1]
-    require(large[0] in along and all(nodes.symbol(length) != 1 for length in lengths))
+    require(large[0] in along and all(nodes.hint(length) > 1 for length in lengths))
     splits = {arg: editor[arg].split(lengths, axis) for arg in along}
     parts = [{arg: splits[arg][piece.args[1]].node for arg in along} for piece in pieces]
     new = [editor.create_node(whole.op, whole.target, *substituted(whole, own)) for own in parts]

@@ -13,7 +13,7 @@ from torch.nn import functional
 from nonlin._frontends.torch.private import Captured
 from nonlin.torch._compiling import nodes
 from nonlin.torch._compiling.disguises import unmask
-from nonlin.torch._compiling.editing import Editor, is_backed, is_pointwise, made, replace
+from nonlin.torch._compiling.editing import Editor, is_evident, is_pointwise, made, replace
 from nonlin.torch._compiling.pieces import join_slices, raise_splits
 from nonlin.torch._compiling.sharing import share_results
 from nonlin.torch._compiling.storages import Storages
@@ -34,7 +34,7 @@ def tidy(graph: Graph, captured: Captured) -> Storages:
     _drop_identities(graph, storages)
     _show_autocasts(graph, storages)
     editor = Editor(graph, storages)
-    for rewrite in (unmask, join_slices, raise_splits, share_results, move_views):
+    for rewrite in (_drop_unread, unmask, join_slices, raise_splits, share_results, move_views):
         rewrite(editor)
     _equate_sizes(graph)
     return storages
@@ -125,6 +125,15 @@ def _show_autocasts(graph: Graph, storages: Storages) -> None:
             node.replace_input_with(arg, casts[arg, y.dtype])
 
 
+def _drop_unread(editor: Editor) -> None:
+    """Members that nothing reads would bring their operands, and those their axes, into a stretch."""
+    for node in reversed([*editor.calls()]):
+        if node.users or nodes.tensor(node) is None or nodes.out_of_place(node) or nodes.updated(node):
+            continue
+        if (found := editor.member(node)) and not found.draws:
+            editor.replace(node, None)
+
+
 def _equate_sizes(graph: Graph) -> None:
     """Sizes that broadcast against each other get one symbol, as the two chunks of an axis do. Dynamo has guarded on
     their being equal, but that does not always show in their expressions."""
@@ -140,7 +149,7 @@ def _equate_sizes(graph: Graph) -> None:
         for x in [tensors[arg] for arg in node.all_input_nodes if arg in tensors and nodes.name(node) != "to"]:
             for pair in zip(reversed(x.shape), reversed(tensors[node].shape), strict=False):
                 a, b = (root(nodes.symbol(size)) for size in pair)
-                if a != b and not isinstance(a, int) and all(map(is_backed, pair)) and nodes.hint(pair[0]) > 1:
+                if a != b and not isinstance(a, int) and all(map(is_evident, pair)) and nodes.hint(pair[0]) > 1:
                     same[a] = b
     for node in tensors if same else ():
         node.meta["shape"] = tuple(map(root, nodes.shape(node)))

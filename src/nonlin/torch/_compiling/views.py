@@ -154,12 +154,11 @@ def _remake(editor: Editor, members: Sequence[Node], axes: _Axes, view: Node) ->
     """In these axes, which are the view's if it reads one of them, and else those of its source."""
     is_upward = _source(view) in members
     require(not (is_upward and any(user in members for user in view.users)))  # as in h + h.t()
-    examples: dict[Node, Any] = {}
+    examples = {node: _viewed(editor, axes, node) for node in members}
     operands: dict[Node, dict[Node, Node]] = {}
     for node in members:
         require(editor.storages[node].is_private())
         editor.before(node)
-        examples[node] = _viewed(axes, node)
         outer = [arg for arg in node.all_input_nodes if arg not in members and getattr(nodes.value(arg), "ndim", 0)]
         require(all(editor.storages[arg].is_unwritten() for arg in outer))
         operands[node] = {arg: _source(view) if arg is view else _operand(editor, axes, arg) for arg in outer}
@@ -181,13 +180,14 @@ def _remake(editor: Editor, members: Sequence[Node], axes: _Axes, view: Node) ->
         editor.replace(view, _source(view))
 
 
-def _viewed(axes: _Axes, node: Node) -> Any:
+def _viewed(editor: Editor, axes: _Axes, node: Node) -> Any:
+    require(editor.is_large(node, 0))
     require(share_memory(example := axes(nodes.value(node), nodes.shape(node)), nodes.value(node)))
     return example
 
 
 def _operand(editor: Editor, axes: _Axes, node: Node) -> Node:
-    _viewed(axes, node)
+    _viewed(editor, axes, node)
     new: Node = axes(editor[node], nodes.shape(node)).node
     return new
 
