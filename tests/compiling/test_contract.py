@@ -66,6 +66,12 @@ def only_the_shape_of_a_sum(x, y, plain, row, channel):
     return torch.ones_like(x.tanh().sum(0, keepdim=True)).cos(), (y.tanh().sum(1) ** 0).sin(), (x * y).tanh()
 
 
+def an_unread_write_of_higher_rank(x, y, plain, row, channel):
+    h = x.tanh()
+    (h.unsqueeze(1) + plain[None, :1]).mul_(2)
+    return h.exp(), (x * y).tanh()
+
+
 def saved_as_data(x, y, plain, row, channel):
     a = x * x.data
     return a, (a * (x > 0)).sin() * (x + 1).cos()
@@ -112,7 +118,7 @@ def numbers_out_of_range(x, y, plain, row, channel):
         written_through_an_alias, saved_as_data, biases_along_two_axes, statistics_of_two_shapes, one_norm_called_twice,
         one_tensor_for_both_statistics, an_unused_output_with_infinite_slopes, a_model_for_a_dtype,
         numbers_out_of_range, returned_after_an_idle_write, returned_after_an_unrecorded_write,
-        only_the_shape_of_a_sum,
+        only_the_shape_of_a_sum, an_unread_write_of_higher_rank,
     ],
 )  # fmt: skip
 def test_nothing_but_rounding_changes(program):
@@ -149,6 +155,15 @@ def test_inputs_that_come_to_share_memory(mode):
         compiled(torch.randn(4, 6), torch.randn(4, 6))
         ours, theirs = torch.randn(24).repeat(2, 1).clone().chunk(2)
         torch.testing.assert_close(*(f(x.view(4, 6), x.view(4, 6)) for f, x in ((compiled, ours), (program, theirs))))
+    assert spy.fused
+
+
+def test_a_symbolic_size_that_comes_to_zero():
+    def program(x):
+        return torch.cat((-(x * x)[..., 2:].sin(), x[..., :2].sin().tanh()), -1)
+
+    x, spy = torch.randn(1, 6, 2, requires_grad=True), Spy()
+    torch.testing.assert_close(torch.compile(program, backend=spy, dynamic=True)(x), program(x))
     assert spy.fused
 
 

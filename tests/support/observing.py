@@ -17,6 +17,11 @@ def _gradients(loss, wrt, **options):
     return torch.autograd.grad(loss, wrt, allow_unused=True, **options)
 
 
+def _results(outputs, args):
+    """An argument that is no leaf may have been written to."""
+    return [*outputs, *(x for x in args if isinstance(x, Tensor) and not x.is_leaf)]
+
+
 def _first_equal(items):
     return [items.index(each) for each in items]
 
@@ -41,7 +46,7 @@ def observed(function, leaves, args):
     tensors = _named("argument", given) | _named("output", outputs)
     wrt = [*leaves, *(y for y in outputs if y.requires_grad)]
     tensors |= _named("gradient of the last output", _gradients(_loss(outputs[-1:], 0), wrt, retain_graph=True))
-    first = _gradients(_loss([*outputs, *(x for x in given if not x.is_leaf)], 1), wrt, create_graph=True)
+    first = _gradients(_loss(_results(outputs, args), 1), wrt, create_graph=True)
     tensors |= _named("gradient", first)
     second = _gradients(_loss(first[: len(leaves)], 2), leaves)
     # Whether a second derivative that vanishes is None or zeros is an accident of PyTorch's formulas.
@@ -54,7 +59,7 @@ def after_writes(function, leaves, args, places):
     for x in map([*args, *outputs].__getitem__, places):
         with torch.set_grad_enabled(not x.is_leaf):
             x.logical_not_() if x.dtype is torch.bool else x.mul_(-2)
-    return _named("gradient after writes", _gradients(_loss(outputs, 3), leaves))
+    return _named("gradient after writes", _gradients(_loss(_results(outputs, args), 3), leaves))
 
 
 def allowed_writes(function, arguments, among=None):

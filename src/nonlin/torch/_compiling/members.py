@@ -65,7 +65,7 @@ def _unsuited(node: Node) -> str | None:
             return f"it works on {x.dtype}"
         if not private.is_symbolic(x) or x.layout is not torch.strided or x.is_nested:
             return "it works on a tensor subclass, or a sparse or nested tensor"
-        if 0 in nodes.shape(each):
+        if nodes.elements(each) == 0:
             return "a tensor is empty"
     y = nodes.value(node)
     return None if devices.serving(y) else f"nonlin has no kernels for {y.device}"
