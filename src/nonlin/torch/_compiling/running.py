@@ -25,9 +25,7 @@ from nonlin._kernels import dtypes, layout
 from nonlin._kernels.layout import Operand, Shape
 from nonlin._kernels.op import Op
 from nonlin.torch._compiling import keeping, layouts
-from nonlin.torch._compiling.keeping import Held, Proportions
-from nonlin.torch._compiling.keeping import Keeping as Keeping
-from nonlin.torch._compiling.keeping import Role as Role
+from nonlin.torch._compiling.keeping import Held, Keeping, Proportions
 from nonlin.torch._compiling.layouts import Order
 from nonlin.torch._compiling.stretches import Stretch
 
