@@ -159,6 +159,5 @@ def test_a_fine_tune_follows_eagers_loss_curve():
 
     expected, spy = curve(copy.deepcopy(model)), Spy(dropout=False)
     found = curve(torch.compile(model, backend=spy))
-    print(found, expected)
     assert found == pytest.approx(expected, abs=1e-3)
     assert len(spy.fused) >= 3 * model.config.n_layer
