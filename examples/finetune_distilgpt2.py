@@ -1,8 +1,9 @@
 """Fine-tune distilgpt2 with fused activations. Needs transformers, and downloads the model (350 MB) once.
 
-    python examples/finetune_distilgpt2.py [--text corpus.txt] [--steps 20] [--output folder]
+    python examples/finetune_distilgpt2.py [--text corpus.txt] [--steps 20] [--output folder] [--compile]
 
-The only line that concerns nonlin is the call of `patch`. The saved model loads without it.
+The only line that concerns nonlin is the call of `patch`, or with --compile that of `compile`, which also fuses norms,
+residual sums and dropout. The saved model loads without nonlin.
 """
 
 import argparse
@@ -22,11 +23,15 @@ def main() -> None:
     parser.add_argument("--text", type=Path, help="by default, the language reference that comes with Python")
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--output", type=Path, help="a folder for the fine-tuned model")
+    parser.add_argument("--compile", action="store_true", help="use the backend of torch.compile instead of patch")
     options = parser.parse_args()
 
     torch.manual_seed(0)
     tokenizer, model = AutoTokenizer.from_pretrained(NAME), AutoModelForCausalLM.from_pretrained(NAME)
-    print(nonlin.torch.patch(model, recompute=True))
+    if options.compile:
+        model.compile(backend="nonlin")
+    else:
+        print(nonlin.torch.patch(model, recompute=True))
 
     text = options.text.read_text(encoding="utf-8") if options.text else "\n".join(topics.values())
     tokens = tokenizer(text, return_tensors="pt", verbose=False).input_ids[0]

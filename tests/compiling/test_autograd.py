@@ -35,6 +35,7 @@ def mlp(activation, inputs):
     return nn.Sequential(nn.Linear(inputs, 16), activation(), nn.Linear(16, 16), activation(), nn.Linear(16, 1))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("activation", [nn.Tanh, nn.SiLU])
 def test_a_physics_informed_network(activation):
     compare(mlp(activation, 2).double(), rows(width=2, dtype=torch.float64), residual, tolerance=1e-10)
@@ -46,6 +47,7 @@ def test_a_gradient_penalty_through_recipes(is_checkpointed):
     compare(model, rows(), penalty)
 
 
+@pytest.mark.long
 def test_a_force_field():
     def energy(network, positions):
         distances = ((positions[:, None] - positions).square().sum(-1, keepdim=True) + 0.1).sqrt()
@@ -55,11 +57,13 @@ def test_a_force_field():
     compare(Calling(energy, mlp(nn.Softplus, 8)), rows(6, 3), penalty, tolerance=1e-3)
 
 
+@pytest.mark.long
 def test_a_derivative_taken_inside_the_compiled_function():
     model = Calling(lambda block, x: F.gelu(slope(block(x), x) * 2), Gated())
     compare(model, rows(), fullgraph=False)
 
 
+@pytest.mark.long
 def test_batched_gradients():
     def run(model, x):
         y = model(x)
@@ -117,20 +121,21 @@ INNER = {
     "cond": branched,
     "region": torch.compiler.nested_compile_region(region),
 }
-SLOW = {"cond", "region", "jvp"}
 
 
 def between(inner):
     return Calling(lambda a, b, x: F.gelu(b(inner(F.silu(a(x) * 2))) * 2), *(nn.Linear(WIDTH, WIDTH) for _ in "ab"))
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.long] * (name in SLOW)) for name in INNER])
+@pytest.mark.long
+@pytest.mark.parametrize("name", INNER)
 def test_a_node_with_a_graph_of_its_own(name):
     _, kernels = compare(between(INNER[name]), rows(), fullgraph=False)
     assert "mul+gelu" in kernels
 
 
-@pytest.mark.parametrize("name", ["grad", "vmap"])
+@pytest.mark.long
+@pytest.mark.parametrize("name", [name for name in INNER if name != "function"])
 def test_second_derivatives_through_such_a_node(name):
     compare(between(INNER[name]), rows(), penalty, fullgraph=False)
 
@@ -159,6 +164,7 @@ def test_flex_attention():
     compare(between(attended), rows(), torch.no_grad()(lambda model, x: model(x)))
 
 
+@pytest.mark.long
 def test_tangents_from_outside():
     def run(model, x):
         y = model(x)
@@ -168,6 +174,7 @@ def test_tangents_from_outside():
     compare(between(torch.sin), rows(), run, fullgraph=False)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["forward", "full_backward", "tensor", "retained"])
 def test_hooks_see_what_they_saw(kind):
     seen = []

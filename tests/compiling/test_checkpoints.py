@@ -14,6 +14,8 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.flop_counter import FlopCounterMode
 
 import nonlin.torch
+from nonlin.torch._compiling import backend
+from nonlin.torch._compiling.planning import Left
 
 pytestmark = pytest.mark.usefixtures("any_size")
 both_kinds = pytest.mark.parametrize("reentrant", [False, True])
@@ -37,6 +39,7 @@ def test_a_checkpoint_inside_is_compiled_and_replays_pytorchs_dropout(reentrant)
     assert kernels.count("add+layer_norm") == 3  # for the result, for the checkpoint, and as a recipe
 
 
+@pytest.mark.long
 @both_kinds
 def test_a_compiled_block_in_a_checkpoint(reentrant):
     _, kernels = compare(Gated(p=0.3), rows(), around(reentrant), dropout=False)
@@ -45,28 +48,50 @@ def test_a_compiled_block_in_a_checkpoint(reentrant):
 
 @both_kinds
 @pytest.mark.parametrize("is_inside", [False, True])
-@pytest.mark.parametrize("preserve", [False, True])
-def test_own_dropout_is_replayed_unless_told_not_to(reentrant, is_inside, preserve):
+def test_own_dropout_is_replayed(reentrant, is_inside):
     def block(x):
         return F.dropout(x.exp(), 0.5)
 
-    options, backend = {"use_reentrant": reentrant, "preserve_rng_state": preserve}, Spy()
+    options, spy = {"use_reentrant": reentrant}, Spy()
     if is_inside:
-        run = torch.compile(lambda x: checkpoint(block, x, **options), backend=backend, fullgraph=True)
+        run = torch.compile(lambda x: checkpoint(block, x, **options), backend=spy, fullgraph=True)
     else:
-        run = partial(checkpoint, torch.compile(block, backend=backend), **options)
+        run = partial(checkpoint, torch.compile(block, backend=spy), **options)
     (y := run(x := rows())).sum().backward()
-    assert {*backend.fused} == {"exp+dropout"}
+    assert ("exp+dropout" in spy.fused) is (is_inside or not reentrant)
     assert 0.3 < (y == 0).float().mean() < 0.7
-    assert torch.allclose(x.grad, y) or not preserve
+    assert_close(x.grad, y)
 
 
+@pytest.mark.long
+def test_a_checkpoint_may_be_told_not_to_replay_random_numbers():
+    compare(checkpointed(Gated(p=0.3), use_reentrant=False, preserve_rng_state=False), rows(), dropout=False)
+
+
+@pytest.mark.parametrize("was_called", [False, True])
+def test_both_runs_of_a_reentrant_checkpoint_draw_alike_though_their_plans_differ(was_called, monkeypatch):
+    planned = backend.plan
+
+    def only_with_gradients(schedule, members, *more):
+        plan = planned(schedule, members, *more)
+        return plan if torch.is_grad_enabled() else [Left(node) for node in schedule[-1].graph.nodes]
+
+    monkeypatch.setattr(backend, "plan", only_with_gradients)
+    compiled = torch.compile(lambda x: F.dropout((x * 0.5).exp() * 2, 0.5), backend=Spy())
+    if was_called:
+        assert kernels_run(compiled, rows())[1] == ["mul+exp+dropout"]
+    (y := checkpoint(compiled, x := rows(), use_reentrant=True)).sum().backward()
+    assert_close(2 * x.grad, y)
+
+
+@pytest.mark.long
 def test_a_checkpoint_inside_keeps_only_its_inputs():
     model, x = Calling(lambda block, x: checkpoint(block, x, use_reentrant=False), Gated()), rows()
     _, size = saved_bytes(torch.compile(model, backend=Spy()), x, weights=model.parameters())
     assert size <= x.nbytes
 
 
+@pytest.mark.long
 def test_nested_checkpoints_and_keywords():
     def inner(block, x, *, scale, shift):
         return F.gelu(checkpoint(block, x, use_reentrant=False) * scale + shift)
@@ -78,6 +103,7 @@ def test_nested_checkpoints_and_keywords():
     assert {"add+layer_norm", "mul+add+gelu"} <= {*spy.fused}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("is_inside", [False, True])
 def test_a_selective_checkpoint_keeps_the_products(is_inside):
     contexts = partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
@@ -91,7 +117,7 @@ def test_a_selective_checkpoint_keeps_the_products(is_inside):
 
 @both_kinds
 @pytest.mark.parametrize("is_inside", [False, True])
-@pytest.mark.parametrize("layers", [2, 3, 4])
+@pytest.mark.parametrize("layers", [3, *(pytest.param(count, marks=pytest.mark.long) for count in (2, 4))])
 def test_running_statistics_end_as_in_eager(reentrant, is_inside, layers):
     model = normalized()[:layers]
     if is_inside:
@@ -111,6 +137,7 @@ def test_a_mode_that_watches_only_the_backward_pass_of_a_checkpoint():
     compare(checkpointed(Gated(), use_reentrant=False), rows(), run)
 
 
+@pytest.mark.long
 def test_a_selective_checkpoint_after_a_plain_call_of_the_same_block():
     contexts = partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
 
@@ -131,6 +158,7 @@ def halved():
     return saved_tensors_hooks(pack, lambda packed: packed[1].to(packed[0]))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("hooks", "tolerance"),
     [
@@ -151,6 +179,7 @@ def test_hooks_further_out(hooks, tolerance):
     compare(nn.Sequential(Gated(), nn.ReLU(), normalized()), rows(), run, tolerance=tolerance)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("place", ["nowhere", "inside", "around"])
 def test_two_backward_passes_of_one_graph(place):
     def run(model, x):
@@ -165,6 +194,7 @@ def test_two_backward_passes_of_one_graph(place):
     compare(checkpointed(Gated(), use_reentrant=False) if place == "inside" else Gated(), rows(), run)
 
 
+@pytest.mark.long
 def test_a_backward_pass_inside_a_compiled_step_compiles_nothing_of_nonlins():
     model, x, spy = nn.Sequential(Gated(), checkpointed(Gated(), use_reentrant=False)), rows(), Spy()
     expected, compiled = outcome(step, model, x), torch.compile(step, backend=spy)

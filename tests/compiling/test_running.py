@@ -34,6 +34,7 @@ def compilations(monkeypatch):
     return texts
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("dynamic", "graphs"), [(True, 1), (None, 2)])
 def test_new_lengths_compile_nothing(dynamic, graphs, compilations):
     """Sums along much shorter or longer axes have a few kernels of their own."""
@@ -70,6 +71,7 @@ class Tuned(nn.Module):
         return (self.act(self.norm(self.first(x))) / self.temperature).softmax(-1)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("dynamic", [None, True])
 def test_numbers_that_change_between_calls(dynamic):
     compiled = torch.compile(model := Tuned(), backend=Spy(), dynamic=dynamic)
@@ -79,6 +81,7 @@ def test_numbers_that_change_between_calls(dynamic):
         assert kernels_run(compiled, rows())[1]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("dynamic", [None, True])
 def test_a_rate_of_dropout_that_changes_between_calls(dynamic):
     model = Calling(lambda dropout, x: dropout(x.exp()) + 1, nn.Dropout())
@@ -91,6 +94,7 @@ def test_a_rate_of_dropout_that_changes_between_calls(dynamic):
         assert not g[~is_kept].any()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("is_training", [False, True])
 def test_without_gradients(mode, is_training):
@@ -115,6 +119,7 @@ def autocast(model, x):
         return model(x)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("is_inside", [False, True])
 def test_autocast(is_inside):
     """Kernels round less often than eager code does, so both are measured against float32."""
@@ -137,6 +142,7 @@ def test_a_product_keeps_a_recipe_through_autocasts_cast():
     assert x.nbytes <= size < 1.1 * x.nbytes < 1.5 * x.nbytes <= saved_bytes(autocast, model, x)[1]
 
 
+@pytest.mark.long
 def test_no_heavy_operation_runs_twice():
     def counted(model, x):
         with torch.profiler.profile() as profile:
@@ -150,6 +156,7 @@ def test_no_heavy_operation_runs_twice():
     assert counted(compiled, x) == counted(model, x)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("way", ["patched", "modules", "functions"])
 def test_nonlins_own_calls_join_stretches(way):
     norm, act = (
@@ -166,6 +173,7 @@ def test_nonlins_own_calls_join_stretches(way):
     assert spy.fused[0].count("+") == 2
 
 
+@pytest.mark.long
 def test_threads_share_compiled_code():
     model, inputs = nn.Sequential(Gated(), Gated()), [rows(count) for count in range(20, 60)]
     compiled = torch.compile(model, backend=Spy(), dynamic=True)
@@ -179,6 +187,7 @@ def test_threads_share_compiled_code():
     assert_close(found, [gradients(model, x) for x in inputs], rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.long
 def test_the_gpu_backend(gpu):
     model = nn.Sequential(Gated(), nn.BatchNorm1d(WIDTH), nn.ReLU(), nn.Linear(WIDTH, WIDTH)).to(gpu.device)
     assert {*compare(model, rows(device=gpu.device))[1]} == {"add+layer_norm", "silu+mul", "batch_norm+relu"}
@@ -196,6 +205,7 @@ def live_storages():
     return {StorageWeakRef(x.untyped_storage()) for x in gc.get_objects() if type(x) is torch.Tensor and 77 in x.shape}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("ending", ["backward", "dropped", "raised"])
 @pytest.mark.parametrize("is_checkpointed", [False, True])
 def test_activations_die_with_the_graph(ending, is_checkpointed, request):

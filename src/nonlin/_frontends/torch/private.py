@@ -12,6 +12,7 @@ import os
 import re
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, suppress
@@ -497,6 +498,33 @@ def saving() -> Saving:
     with context(id, torch.tensor), context(Tensor.detach, Tensor.clone):
         _expect(hooks() == (Tensor.detach, Tensor.clone))
     return found
+
+
+@_probed_when_needed(lambda: True)
+def may_be_reentrant() -> Callable[[], bool]:
+    """Whether this may be either run of a reentrant checkpoint, PyTorch's or another library's: a Function's forward
+    pass, or a backward pass other than where a checkpoint that is not reentrant runs again."""
+    from torch.utils.checkpoint import checkpoint
+
+    has_forward_mode, task = _C._is_fwd_grad_enabled, _C._current_graph_task_id
+
+    def judge() -> bool:
+        if not has_forward_mode():
+            return not torch.is_inference_mode_enabled()
+        return task() >= 0 and all(frame.f_code.co_name != "recompute_fn" for frame, _ in traceback.walk_stack(None))
+
+    seen: list[bool] = []
+
+    def run(x: Tensor) -> Tensor:
+        seen.append(judge())
+        return x.exp()
+
+    for is_reentrant in (True, False):
+        checkpoint(
+            run, _sample().requires_grad_(), use_reentrant=is_reentrant, preserve_rng_state=False
+        ).sum().backward()
+    _expect(seen == [True, True, False, False])
+    return judge
 
 
 # Captured graphs

@@ -46,21 +46,43 @@ def backend(
 
 
 def compiled(module: GraphModule, options: Options) -> Compiled:
+    """A reentrant checkpoint runs its function without gradients and then with them. Those are two graphs, whose plans
+    may differ, and only PyTorch's own dropout is sure to give both the same masks."""
+    may_be_reentrant = private.may_be_reentrant()
+    if may_be_reentrant():
+        return _compiled(module, options._replace(dropout=False))
+    fused, planned = _compiled(module, options)
+    if not any(isinstance(each, Fused) and each.runner.stretch.variant.draws for each in planned):
+        return Compiled(fused, planned)
+    unfused = _unfused(module)
+    return Compiled(lambda *inputs: (unfused if may_be_reentrant() else fused)(*inputs), planned)
+
+
+def _compiled(module: GraphModule, options: Options) -> Compiled:
     inner: list[Fused | Left] = []
 
     def compile_body(body: GraphModule) -> Function:
-        forward, planned = compiled(body, options)
+        forward, planned = _compiled(body, options)
         inner.extend(planned)
         return forward
 
-    graph = Graph()
-    graph.output(graph.graph_copy(module.graph, {}))
-    regions.restore(module, graph, compile_body)
+    graph = _restored(module, compile_body)
     try:
         planned = _planned(graph, options)
     except Refused as reason:
         planned = [Left(node, f"this whole graph is left, since {reason}") for node in graph.nodes]
     return Compiled(GraphModule(module, assembled(planned)).forward, planned + inner)
+
+
+def _unfused(module: GraphModule) -> Function:
+    return GraphModule(module, _restored(module, _unfused)).forward
+
+
+def _restored(module: GraphModule, compile_body: Callable[[GraphModule], Function]) -> Graph:
+    graph = Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    regions.restore(module, graph, compile_body)
+    return graph
 
 
 def _planned(graph: Graph, options: Options) -> list[Fused | Left]:
