@@ -87,6 +87,11 @@ def waiting_member(m, x):
     return m.linears[2](m.linears[1](x)) * gate.sigmoid()
 
 
+def waiting_loss(m, x):
+    loss = F.mse_loss(m.linears[0](x), x) * 2
+    return F.silu(m.linears[2](m.linears[1](x))).max() + (loss + 1)
+
+
 def conv_norm_act_conv(m, x):
     return m.convs[1](F.silu(m.batch(m.convs[0](pictures(x)))))
 
@@ -156,7 +161,7 @@ SAVINGS = {
     leaky_branches: (4, 1), lstm: (26, 20), two_layers_of_repeated_keys: (8, 2),
 }  # fmt: skip
 # Fusing these regardless would lift the peak.
-HAZARDS = [in_place, in_place_on_two, terms_made_first, weighted_terms, lstm_cell, repeated_keys]
+HAZARDS = [in_place, in_place_on_two, terms_made_first, weighted_terms, lstm_cell, repeated_keys, waiting_loss]
 OTHERS = [many_branches, many_results, input_that_may_change, short_rows, wide_recipe, chain_of_recipes, waiting_member]
 
 

@@ -27,6 +27,8 @@ _KEEPING_RESULTS = frozenset({
     "exp", "log_softmax", "reciprocal", "relu", "rsqrt", "scaled_dot_product_attention", "sigmoid", "softmax", "sqrt",
     "tanh",
 })  # fmt: skip
+# Their one number holds on to the memory of all the terms that it is the mean of.
+_SHRUNK = frozenset({"binary_cross_entropy", "mse_loss", "smooth_l1_loss", "soft_margin_loss"})
 
 
 class Call(NamedTuple):
@@ -104,7 +106,8 @@ class Footprint:
             for node in (each for each in call.outputs if each.op.startswith("call")):
                 for storage, x in zip(storages.behind([node]), nodes.tensors_in(nodes.value(node)), strict=False):
                     if storage not in made and storage.nodes[0].op.startswith("call"):
-                        made[storage] = _Buffer(_size(x), now, now)
+                        size = _bytes(node.all_input_nodes[0]) if nodes.name(node) in _SHRUNK else _size(x)
+                        made[storage] = _Buffer(size, now, now)
             for storage in call.kept:
                 needed[storage].append(self._end - now)
             yield _Buffer(call.hidden, now, self._end - now)

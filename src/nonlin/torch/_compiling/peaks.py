@@ -6,8 +6,7 @@ before it makes the next, or work in place. So does its backward pass with the g
 
 from __future__ import annotations
 
-from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import accumulate
 
 from torch.fx import Node
@@ -31,25 +30,26 @@ class Ceiling:
         self._forward, self._saved, self._backward = (_STATISTICS * size + _PAGE for size in sizes)
 
     def breakers(self, calls: Sequence[Call]) -> list[Call] | None:
-        """The calls that are to blame where these take more, which may be none of them. None if they fit."""
+        """The calls that are to blame where these take more, the likeliest kind alone. None if they fit."""
         planned = Footprint(calls, self._storages)
-        high = {k for k, size in enumerate(planned.forward) if size > self._forward}
-        high |= {k for k, size in enumerate(planned.backward) if size > self._backward}
-        if not high and planned.forward[-1] <= self._saved:
+        forward = {k for k, size in enumerate(planned.forward) if size > self._forward}
+        backward = {k for k, size in enumerate(planned.backward) if size > self._backward}
+        if not (forward or backward) and planned.forward[-1] <= self._saved:
             return None
-        under_way = self._under_way(calls, sorted(high))
-        repeated = [calls[k] for position in high for k in planned.recomputed_in(position)]
-        return under_way or repeated or [call for call in calls if self._keeps_more(call)]
+        return (
+            self._waiting(calls, forward)
+            or [calls[k] for k in (*forward, *backward) if calls[k].is_kernel]
+            or [calls[k] for position in backward for k in planned.recomputed_in(position)]
+            or self._waiting(calls, backward)
+            or [call for call in calls if self._keeps_more(call)]
+        )
 
-    def _under_way(self, calls: Sequence[Call], positions: Sequence[int]) -> list[Call]:
-        """The kernels that run at one of these positions, and the calls that wait there but have run in eager code."""
+    def _waiting(self, calls: Sequence[Call], positions: Collection[int]) -> list[Call]:
+        """The calls that have yet to run at one of these positions, where eager code has begun on them."""
         reached = [*accumulate((self._order[call.members[-1]] for call in calls), max)]  # the place in the graph
-        high, found = [reached[k] for k in positions], []
-        for call, last in zip(calls, reached, strict=True):
-            first = self._order[call.members[0]]
-            if (call.is_kernel or first < last) and bisect_left(high, first) < bisect_right(high, last):
-                found.append(call)
-        return found
+        latest = [*accumulate((k if k in positions else 0 for k in range(len(calls))), max)]
+        pairs = zip(calls[1:], latest, strict=False)
+        return [call for call, k in pairs if k and self._order[call.members[0]] < reached[k]]
 
     def _keeps_more(self, call: Call) -> bool:
         own = sum(self._storages.hidden[node] for node in call.members)
