@@ -29,6 +29,10 @@ class Watch(Spy):
         ]
 
 
+def cases(table, *quick):
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.long) for name in table]
+
+
 def tensors(*shapes):
     return [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
 
@@ -83,7 +87,7 @@ VIEWS = {
 
 
 @static_and_dynamic
-@pytest.mark.parametrize("case", VIEWS)
+@pytest.mark.parametrize("case", cases(VIEWS, "attention", "two down", "square"))
 def test_a_view_does_not_end_a_stretch(case, dynamic):
     function, shapes, fused = VIEWS[case]
     assert compared(function, *tensors(*shapes), dynamic=dynamic).fused == fused
@@ -93,6 +97,7 @@ def test_other_readers_get_a_moved_member_as_it_was():
     assert compared(residual, *tensors((2, 3, 4), (4,))).fused == ["add+layer_norm"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "function",
     [
@@ -114,6 +119,7 @@ def test_a_member_may_meet_its_own_transpose():
     compared(lambda x: heavy(((h := x.tanh()) + h.t()).exp()), *tensors((4, 4)))
 
 
+@pytest.mark.long
 def test_a_size_that_comes_to_one_still_broadcasts():
     def function(x):
         two, one = x.chunk(2)
@@ -205,7 +211,7 @@ GATES = {
 
 
 @static_and_dynamic
-@pytest.mark.parametrize("case", GATES)
+@pytest.mark.parametrize("case", cases(GATES, "chunks", "glu and a view", "packed"))
 def test_a_gate_is_one_stretch_with_its_neighbours(case, dynamic):
     function, fused = GATES[case]
     assert compared(function, *tensors((6, 8), (8,)), dynamic=dynamic).fused == fused

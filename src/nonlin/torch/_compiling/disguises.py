@@ -66,7 +66,7 @@ def _cross_entropy(editor: Editor, node: Node) -> None:
     logs = (editor[x] if logits.dtype is loss.dtype else editor[x].to(loss.dtype)).log_softmax(1)
     is_wanted = classes == wanted
     terms = torch.where(is_wanted, logs, 0.0).sum(1, keepdim=True).expand(-1, 2)
-    new = functional.nll_loss(terms, column, ignore_index=ignored, reduction=reduction).node
+    new = editor.call(functional.nll_loss, terms, column, ignore_index=ignored, reduction=reduction).node
     require(nodes.value(new).dtype is loss.dtype)
     for each in (logs, is_wanted, column):
         editor.storages[each.node].is_kept = True

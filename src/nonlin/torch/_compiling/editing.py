@@ -75,7 +75,7 @@ def is_pointwise(member: Node) -> bool:
 
 
 def share_memory(a: Tensor, b: Tensor) -> bool:
-    return StorageWeakRef(a.untyped_storage()) == StorageWeakRef(b.untyped_storage())
+    return bool(StorageWeakRef(a.untyped_storage()) == StorageWeakRef(b.untyped_storage()))
 
 
 def strides(x: Tensor) -> list[int]:
@@ -179,7 +179,7 @@ class Editor(GraphAppendingTracer):
             node.meta["example_value"] = example
             node.meta.pop("shape", None)
 
-    def create_node(self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any, **__: Any) -> Node:  # type: ignore[override]
+    def create_node(self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any, **__: Any) -> Node:
         example, following = called(target, args, kwargs), self._following
         with self.graph.inserting_before(following):
             node = made(self.graph, target, args, example, following)

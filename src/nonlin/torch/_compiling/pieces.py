@@ -35,7 +35,8 @@ def join_slices(editor: Editor) -> None:
 
 def _piece(editor: Editor, node: Node) -> _Piece | None:
     """For consecutive entries along one axis. A split's views cannot be written to, so nobody may try."""
-    whole, index = node.args[0], node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
+    whole, given = node.args
+    index: tuple[Any, ...] = given if isinstance(given, tuple) else (given,)
     if not (isinstance(whole, Node) and editor.is_large(whole) and editor.is_large(node, 0)):
         return None
     storage = editor.storages[node]

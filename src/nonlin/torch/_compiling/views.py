@@ -159,7 +159,7 @@ def _remake(editor: Editor, members: Sequence[Node], axes: _Axes, view: Node) ->
     for node in members:
         require(editor.storages[node].is_private())
         editor.before(node)
-        outer = [arg for arg in node.all_input_nodes if arg not in members and getattr(nodes.value(arg), "ndim", 0)]
+        outer = [arg for arg in node.all_input_nodes if arg not in members and _has_axes(arg)]
         require(all(editor.storages[arg].is_unwritten() for arg in outer))
         operands[node] = {arg: _source(view) if arg is view else _operand(editor, axes, arg) for arg in outer}
         again = called(node.target, *substituted(node, examples | operands[node]))
@@ -178,6 +178,10 @@ def _remake(editor: Editor, members: Sequence[Node], axes: _Axes, view: Node) ->
         editor.changed(node, examples[node])
     if is_upward or not view.users:
         editor.replace(view, _source(view))
+
+
+def _has_axes(node: Node) -> bool:
+    return nodes.tensor(node) is not None and bool(nodes.shape(node))
 
 
 def _viewed(editor: Editor, axes: _Axes, node: Node) -> Any:
