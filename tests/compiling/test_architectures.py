@@ -106,7 +106,7 @@ def test_an_architecture_is_as_in_eager_and_takes_no_more_memory(name, is_traini
     model, inputs = build(name)
     step, variants = Step(model, inputs, is_training), Variants(model)
     eager = step.results(model)
-    assert all(x.isfinite().any() for x in eager.values() if x is not None)
+    assert not any(x.isnan().any() for x in eager.values() if x is not None)
     assert_same(step, step.results(variants["same draws"]), eager)
     step(variants["default"])
     assert kernels_run(step.forward, variants["default"])[1]
