@@ -119,12 +119,14 @@ def test_the_trainer_of_transformers(tmp_path):
 @pytest.mark.parametrize("p", [0.0, 0.2])
 @pytest.mark.parametrize("dropout", [False, True])
 def test_a_float32_adapter_on_a_bfloat16_model_keeps_a_recipe(p, dropout):
+    """There are several blocks, since in a single one the recipe would only lift the peak."""
     peft = pytest.importorskip("peft")
-    base = nn.Sequential(nn.Linear(WIDTH, 512), nn.GELU(), nn.Linear(512, WIDTH)).bfloat16()
-    config = peft.LoraConfig(r=2, target_modules=["0", "2"], lora_dropout=p, init_lora_weights=False)
+    blocks = [nn.Sequential(nn.Linear(WIDTH, 512), nn.GELU(), nn.Linear(512, WIDTH)) for _ in range(3)]
+    base = nn.Sequential(*blocks).bfloat16()
+    config = peft.LoraConfig(r=2, target_modules=r"\d\.[02]", lora_dropout=p, init_lora_weights=False)
     model, x = peft.get_peft_model(base, config).train(), rows(64, dtype=torch.bfloat16)
     assert {each.dtype for each in model.parameters() if each.requires_grad} == {torch.float32}
-    compiled, hidden = torch.compile(model, backend=Spy(dropout=dropout), fullgraph=True), 64 * 512
+    compiled, hidden = torch.compile(model, backend=Spy(dropout=dropout), fullgraph=True), 3 * 64 * 512
     eager, ours = (saved_bytes(each, x, weights=model.parameters())[1] / hidden for each in (model, compiled))
     assert eager > 6
     if dropout or not p:
