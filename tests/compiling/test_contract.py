@@ -72,6 +72,11 @@ def an_unread_write_of_higher_rank(x, y, plain, row, channel):
     return h.exp(), (x * y).tanh()
 
 
+def a_constant_that_a_product_keeps(x, y, plain, row, channel):
+    a = (x * y).softmax(-1)
+    return (torch.full_like(a, 0.5) @ row + a.tanh() @ row,)
+
+
 def saved_as_data(x, y, plain, row, channel):
     a = x * x.data
     return a, (a * (x > 0)).sin() * (x + 1).cos()
@@ -118,7 +123,7 @@ def numbers_out_of_range(x, y, plain, row, channel):
         written_through_an_alias, saved_as_data, biases_along_two_axes, statistics_of_two_shapes, one_norm_called_twice,
         one_tensor_for_both_statistics, an_unused_output_with_infinite_slopes, a_model_for_a_dtype,
         numbers_out_of_range, returned_after_an_idle_write, returned_after_an_unrecorded_write,
-        only_the_shape_of_a_sum, an_unread_write_of_higher_rank,
+        only_the_shape_of_a_sum, an_unread_write_of_higher_rank, a_constant_that_a_product_keeps,
     ],
 )  # fmt: skip
 def test_nothing_but_rounding_changes(program):

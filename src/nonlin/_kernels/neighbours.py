@@ -67,7 +67,11 @@ class _Cut:
         ends = {*self._cut}
         below = topological([y], lambda expr: () if expr in ends else evaluated_arguments(expr))
         sources = (expr for expr in below if expr not in ends and (expr.op == "var" or expr in self._given))
-        return y not in ends and all(expr.op == "var" and self._cost(expr) <= _SLIGHT for expr in sources)
+        # An output that is made of numbers alone has no array to say where it would be computed.
+        reads_arrays = not self._prices.arrays.isdisjoint(topological([y], evaluated_arguments))
+        return (
+            y not in ends and reads_arrays and all(expr.op == "var" and self._cost(expr) <= _SLIGHT for expr in sources)
+        )
 
     def shared(self) -> Shared:
         """What only a later operation needs is left for that to keep."""

@@ -42,6 +42,9 @@ class Prices:
         self._op, self._slopes, self._result, self._shares = op, slopes, result, shares
         self._compute = dtypes.compute_type(result, high=False)
         self._sizes = {each: weight.size for each, weight in zip(op.inputs, weights, strict=True)}
+        self.arrays = {
+            each for each, weight in zip(op.inputs, weights, strict=True) if weight.dtype is not dtypes.NUMBER
+        }
         types = self._types(weights)
         self.types = {expr: dtype for expr, dtype in types.items() if not op.high or self._cast(expr)}
         self.sums = {expr for expr in slopes.sums if self.share(expr) <= _FEW}
