@@ -2,7 +2,8 @@
 
     python tools/report_performance.py [--measure [RUN ...]]
 
---measure first runs the benchmarks, all or those named. That takes a quarter of an hour on an otherwise idle machine.
+--measure first runs the benchmarks, those named or else all but the AVX-512 ones. That takes a quarter of an hour on an
+otherwise idle machine.
 """
 
 import argparse
@@ -19,6 +20,7 @@ from matplotlib.figure import Figure
 DOCS = Path(__file__).parents[1] / "docs"
 SMOOTH = ["elu", "selu", "softplus", "sigmoid", "logsigmoid", "tanh", "silu", "mish", "gelu", "gelu_tanh"]
 LARGE = ["relu", "relu6", "leaky_relu", "scaled_softplus", "soft_relu", *SMOOTH]
+DTYPES = "float32", "bfloat16", "float16", "float64"
 FORWARD, BOTH = MODES = "forward", "forward+backward"
 OURS = ("nonlin", "nonlin out=", "copy")
 BENCH, PEERS = "-m nonlin bench --threads 2 --rounds 9", "--peers pytorch jax onnxruntime"
@@ -33,6 +35,11 @@ RUNS = {
     "layers": f"{BENCH} layers",
     "layouts": "benchmarks/layouts.py",
 }
+AVX512_RUNS = {
+    "avx512": f"{BENCH} {' '.join(SMOOTH)} --dtype {' '.join(DTYPES)} --sizes 2^20 {PEERS}",
+    "avx512_layers": f"{BENCH} layers --peers pytorch",
+}
+Key = tuple[str, str, int, str]  # a function, a dtype, a size and a mode
 Times = dict[str, float]
 
 
@@ -41,13 +48,14 @@ def path_of(run: str) -> Path:
 
 
 def measure(run: str) -> None:
-    subprocess.run([sys.executable, *RUNS[run].split(), "--json", path_of(run)], check=True, cwd=DOCS.parent)
+    command = (RUNS | AVX512_RUNS)[run].split()
+    subprocess.run([sys.executable, *command, "--json", path_of(run)], check=True, cwd=DOCS.parent)
     results = json.loads(path_of(run).read_text())
     rows = ",\n".join(map(json.dumps, results.pop("rows")))
     path_of(run).write_text(json.dumps(results | {"rows": None}).replace("null}", f"[\n{rows}\n]}}\n"))
 
 
-def times(*runs: str) -> dict[tuple[str, str, int, str], Times]:
+def times(*runs: str) -> dict[Key, Times]:
     rows = [row for run in runs for row in json.loads(path_of(run).read_text())["rows"]]
     return {(row["function"], row["dtype"], row["size"], row["mode"]): row["microseconds"] for row in rows}
 
@@ -67,16 +75,27 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join([line(header), "|---|" + "--:|" * (len(header) - 1), *map(line, rows)])
 
 
-def means() -> str:
-    found, compiled = times("float32", "types"), times("compile")
+def _means(found: dict[Key, Times], compiled: dict[Key, Times]) -> str:
     rows = []
-    for dtype in ("float32", "bfloat16", "float16", "float64"):
+    for dtype in DTYPES:
         eager = [geometric_mean(over(found[name, dtype, 2**20, mode]) for name in SMOOTH) for mode in MODES]
         forward = [(compiled if dtype == "float32" else found)[name, dtype, 2**20, FORWARD] for name in SMOOTH]
         rows.append([dtype, *eager, geometric_mean(over(row, fastest(row)) for row in forward)])
     return table(
         ["Type", "Forward, over PyTorch", "With backward, over PyTorch", "Forward, over the fastest peer"], rows
     )
+
+
+def means() -> str:
+    return _means(times("float32", "types"), times("compile"))
+
+
+def avx512() -> str:
+    found, layered = times("avx512"), times("avx512_layers")
+    names = dict.fromkeys(key[0] for key in layered)
+    rows = [[name, *(over(layered[name, dtype, 2**21, BOTH]) for dtype in DTYPES[:2])] for name in names]
+    layers = table(["With backward, over PyTorch", *DTYPES[:2]], rows)
+    return "\n\n".join([_means(found, found), layers, _method("avx512", AVX512_RUNS)])
 
 
 def functions() -> str:
@@ -137,9 +156,13 @@ def losses() -> str:
 
 
 def method() -> str:
-    results = json.loads(path_of("compile").read_text())
+    return _method("compile", RUNS)
+
+
+def _method(run: str, runs: dict[str, str]) -> str:
+    results = json.loads(path_of(run).read_text())
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
-    commands = [f"python {command}" for command in RUNS.values()]
+    commands = [f"python {command}" for command in runs.values()]
     return "\n".join(
         [f"{results['hardware']}, {results['threads']} threads; {versions}.", "", "```sh", *commands, "```"]
     )
@@ -163,11 +186,12 @@ def chart() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--measure", nargs="*", choices=list(RUNS), metavar="RUN", help=", ".join(RUNS))
+    names = [*RUNS, *AVX512_RUNS]
+    parser.add_argument("--measure", nargs="*", choices=names, metavar="RUN", help=", ".join(names))
     args = parser.parse_args()
     for run in [] if args.measure is None else args.measure or RUNS:
         measure(run)
-    for section in (means, functions, layers, large, layouts, losses, method):
+    for section in (means, functions, layers, large, layouts, avx512, losses, method):
         replace_section(DOCS / "performance.md", section.__name__, section())
     chart()
 

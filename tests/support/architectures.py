@@ -237,7 +237,8 @@ _dit(
     axes_dims_rope=(4, 4, 8),
     inputs=_random(
         hidden_states=(64, 4), pooled_projections=(8,), encoder_hidden_states=_PROMPT,
-        timestep=torch.linspace(0.1, 0.9, BATCH), img_ids=torch.arange(192.0).view(64, 3) % 8, txt_ids=torch.zeros(8, 3),
+        timestep=torch.linspace(0.1, 0.9, BATCH), img_ids=torch.arange(192.0).view(64, 3) % 8,
+        txt_ids=torch.zeros(8, 3),
     ),
 )  # fmt: skip
 _dit(

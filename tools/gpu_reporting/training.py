@@ -71,7 +71,7 @@ def _variants(name: str, settings: Settings, *, tiny: bool) -> dict[str, tuple[A
         task = getattr(models_zoo, name)(**(model.tiny if tiny else model.sizes))
     task.model.to(settings.device, getattr(torch, model.dtype))
     tasks = {variant: task._replace(model=copy.deepcopy(task.model)) for variant in _VARIANTS}
-    return {variant: (each, models.prepare(each, variant)) for variant, each in tasks.items()}
+    return {variant: (each, models.prepare(each, variant)["step"]) for variant, each in tasks.items()}
 
 
 def _loss_and_gradient(task: Any) -> tuple[float, torch.Tensor]:

@@ -116,9 +116,7 @@ class Record:
         if self._kept.scheme and (copies or not site.out):
             tell = run.name(_Teller(self.repeats))
             run.add(f"if observer := {run.name(OBSERVER.get)}():")
-            run.add(
-                f"    {tell}(observer, ({listed(inputs(run))}), {'y' if is_tuple else '(y,)'})"
-            )
+            run.add(f"    {tell}(observer, ({listed(inputs(run))}), {'y' if is_tuple else '(y,)'})")
         return run.returning(first if not site.several else "y" if len(outputs) == count else f"y[:{count}]")
 
     @cached_property
