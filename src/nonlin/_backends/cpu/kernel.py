@@ -25,6 +25,7 @@ from nonlin._kernels.dtypes import BFLOAT16, BOOL, FLOAT32, MASK, NUMBER
 from nonlin._kernels.program import LONG, Program
 
 _FEW_RESULTS = 4  # a tile of more has too few registers
+_TILE_OF_A_ROW = 32  # elements; rows are often short, and would lie mostly outside a wider one
 
 Values = dict[Expr, Value]
 
@@ -35,20 +36,19 @@ def operations(roots: Sequence[Expr], known: Container[Expr] = ()) -> list[Expr]
     return [expr for expr in order if expr.op not in INPUTS and expr not in known]
 
 
-def _vectors_per_tile(program: Program, target: Target) -> int:
+def _vectors_per_tile(program: Program, target: Target, rows: bool) -> int:
     """Enough independent chains to cover the latency of a polynomial; fewer for long or wide programs, which spill."""
-    registers_per_vector = max(target.lanes(program.compute.size) * 8 * program.compute.size // target.register_bits, 1)
-    count = length(program.usual)
-    return max(
-        (4 if count <= 200 and len(program.usual) <= _FEW_RESULTS else 2 if count <= 400 else 1)
-        // registers_per_vector,
-        1,
-    )
+    lanes, count = target.lanes(program.compute.size), length(program.usual)
+    registers = 4 if count <= 200 and len(program.usual) <= _FEW_RESULTS else 2 if count <= 400 else 1
+    vectors = max(registers // max(lanes * 8 * program.compute.size // target.register_bits, 1), 1)
+    return min(vectors, _TILE_OF_A_ROW // lanes) if rows else vectors
 
 
 class _Kernel:
-    def __init__(self, program: Program, reads: Sequence[Port], writes: Sequence[Port], target: Target) -> None:
-        self.target, self.reads, self.writes = target, reads, writes
+    def __init__(
+        self, program: Program, reads: Sequence[Port], writes: Sequence[Port], target: Target, rows: bool
+    ) -> None:
+        self.target, self.reads, self.writes, self.has_rows = target, reads, writes, rows
         self.f = f = Module(target).function("kernel", ARITY)
         self.lanes = target.lanes(program.compute.size)
         self.v = Vectors(f, self.lanes, program.compute, program.result)
@@ -91,9 +91,9 @@ class _Kernel:
         tests = [(base & BYPASS_ALIGNMENT - 1).equals(0), *(base.differs(each.base) for each in self.streams.values())]
         return reduce(partial(self.f.binary, "and"), tests)
 
-    def write(self, *, rows: bool) -> str:
+    def write(self) -> str:
         f = self.f
-        if rows:
+        if self.has_rows:
             self.rows()
         else:
             self.run(f.args[0].__getitem__)
@@ -130,7 +130,7 @@ class _Kernel:
             fold.finish(self.outputs[k].base)
 
     def stretch(self, index: Variable, stop: Word, usual_stop: Word) -> None:
-        f, vectors = self.f, _vectors_per_tile(self.program, self.target)
+        f, vectors = self.f, _vectors_per_tile(self.program, self.target, self.has_rows)
         tile = vectors * self.lanes
         with f.loop(lambda: index < stop):
             if self.has_tiles:
@@ -274,4 +274,4 @@ def kernel_text(
     program: Program, reads: Sequence[Port], writes: Sequence[Port], target: Target, rows: bool = False
 ) -> str:
     """`reads` has a port for each of the program's inputs, then any that are fetched ahead."""
-    return _Kernel(program, reads, writes, target).write(rows=rows)
+    return _Kernel(program, reads, writes, target, rows).write()
