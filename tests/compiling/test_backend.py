@@ -39,9 +39,21 @@ def test_a_block_runs_one_kernel_between_two_products(backend):
 
 @pytest.mark.parametrize(("recompute", "rows"), [(True, 2 * 128 + 2 * 256), (False, 3 * 128 + 3 * 256)])
 def test_a_product_keeps_a_recipe_unless_told_not_to(recompute, rows):
-    model, x = Block(), torch.randn(64, 128)
+    model, x = Block(), torch.randn(256, 128)
     _, size = saved_bytes(torch.compile(model, backend=Spy(recompute=recompute)), x, weights=model.parameters())
-    assert size == pytest.approx(64 * 4 * rows, rel=0.02)
+    assert size == pytest.approx(256 * 4 * rows, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("rows", "fused", "recipes"), [(63, [], 0), (64, ["add+silu"], 0), (256, ["add+silu", "gelu"], 2)]
+)
+def test_a_small_tensor_gets_only_what_pays(rows, fused, recipes):
+    def function(x, w):
+        return F.gelu(F.silu(x @ w + x) @ w) @ w
+
+    x, w, spy = torch.randn(rows, 128), torch.randn(128, 128, requires_grad=True), Spy()
+    _, size = saved_bytes(torch.compile(function, backend=spy), x, w, weights=[w])
+    assert (spy.fused, size) == (fused, (5 - recipes) * x.nbytes)
 
 
 @pytest.mark.parametrize(

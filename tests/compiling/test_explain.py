@@ -90,7 +90,7 @@ def test_it_does_not_use_up_the_limit_on_recompiling():
     def function(x):
         return x.sin() * x
 
-    found = [nonlin.torch.explain(function, torch.ones(4096 + k)) for k in range(10)]
+    found = [nonlin.torch.explain(function, torch.ones(8192 + k)) for k in range(10)]
     if "isolate_recompiles" not in inspect.signature(torch.compile).parameters:
         pytest.skip("this PyTorch counts all compilations together")
     assert [len(each.fused) for each in found] == [1] * 10

@@ -72,9 +72,10 @@ class Arrays(NamedTuple):
 
 
 def add_results(
-    lines: Lines, arrays: Arrays, site: Site, plan: Any, values: Sequence[Any]
+    lines: Lines, arrays: Arrays, site: Site, plan: Any, values: Sequence[Any], first: str | None = None
 ) -> tuple[list[str], list[str]]:
-    """Check any out, and allocate the other results. Returns what a launch takes, and the names of all the results."""
+    """Check any out, and allocate the other results, unless `first` gives the first one's memory. Returns what a launch
+    takes, and the names of all the results."""
     names, positions, layouts = [*site.names, *map(lines.name, site.constants)], site.arrays, site.layouts
     words = [arrays.given.format(k) if k in positions else "0" if k in layouts else names[k] for k in site.inputs]
     words += map(arrays.given.format, site.out)
@@ -84,7 +85,7 @@ def add_results(
     results, flat = [names[position] for position in site.out], flat_results(site, values)
     for index, result in [*enumerate(plan.results)][len(site.out) :]:
         layout = Operand(result.dtype, (result.size,), (result.dtype.size,)) if index in flat else result
-        lines.add(f"r{index} = {lines.name(arrays.allocator(layout))}()")
+        lines.add(f"r0 = {first}" if first and not index else f"r{index} = {lines.name(arrays.allocator(layout))}()")
         words.append(arrays.fresh.format(index))
         results.append(f"r{index}")
     return words, results

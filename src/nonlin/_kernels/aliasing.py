@@ -84,6 +84,11 @@ class Aliasing:
                 return False
         return a[:2] == b[:2] and _steps(a) == _steps(b)
 
+    def may_be_first_out(self, position: int) -> bool:
+        """Whether the input at this position may be given as the first out."""
+        first = len(self._op.inputs)
+        return any(same_layout for k, other, *_, same_layout in self._pairs if (k, other) == (first, position))
+
     def check(self, addresses: Sequence[Any]) -> None:
         """An input without data has address 0."""
         for k, other, low, high, same_layout in self._pairs:

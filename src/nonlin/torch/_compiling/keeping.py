@@ -34,6 +34,7 @@ class Keeping(NamedTuple):
     inputs: tuple[Role, ...]
     outputs: tuple[Role, ...]
     may_repeat: bool
+    spent: tuple[int, ...]  # the inputs that no other call reads, so that a result may overwrite one that is not kept
 
 
 class Held(NamedTuple):

@@ -25,6 +25,8 @@ from nonlin.torch._compiling.storages import Storage, Storages
 from nonlin.torch._compiling.stretches import stretch_of
 
 _DEEPEST = 3  # recipes that have to run, one after another, for one tensor
+_AMPLE = 4  # times the smallest stretch. A recipe, or a lone call that autograd records, costs about that much more.
+_SMALL = "its tensors are too small for a kernel to pay"
 _ALONE = "it stands alone, and PyTorch's own kernel is as fast"
 _HIGHER = "fused, it would take more memory at the step's peak"
 _ROUNDS = 8  # of taking groups out to lower the peak, after which a graph is left as it is
@@ -36,6 +38,11 @@ _SLOW_ALONE = frozenset({
 })  # fmt: skip
 # They copy one tensor, so running them again costs little.
 _COPIES = frozenset({"to", "pad", "reshape", "flatten", "contiguous", "clone", "repeat", "repeat_interleave", "roll"})
+# Whatever their arguments' strides, they give new memory, and keep none of it.
+_PRODUCTS = frozenset({
+    "addmm", "baddbmm", "bmm", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d",
+    "linear", "matmul", "mm",
+})  # fmt: skip
 
 
 class Fused(NamedTuple):
@@ -128,10 +135,7 @@ class _Planner:
         if others or self._storages.is_view(node) or nodes.value(node).device != nodes.value(source).device:
             return False
         own, read = self._storages[node], self._storages[source]
-        if (
-            not (own.is_kept and own.is_private() and nodes.elements(node) >= running.SMALLEST)
-            or self._depth([source]) >= _DEEPEST
-        ):
+        if not (own.is_kept and own.is_private()) or _is_small(node, _AMPLE) or self._depth([source]) >= _DEEPEST:
             return False
         is_smaller = nodes.nbytes(read.nodes[0]) <= 0.75 * nodes.nbytes(node)
         return self._may_keep(read, ()) and (is_smaller or self._is_free(read, [node]))
@@ -143,11 +147,12 @@ class _Planner:
         if reason := self._unprofitable(group, whole):
             return reason
         stretch = stretch_of(group.members, inputs, outputs, rounded(group, self._members))
-        may_repeat = self._options.recompute and self._depth(inputs) < _DEEPEST
+        may_repeat = self._options.recompute and self._depth(inputs) < _DEEPEST and not _is_small(whole, _AMPLE)
         keeping = Keeping(
             tuple(self._as_input(each, group.members) for each in inputs),
             tuple(self._as_output(each, group.members, may_repeat) for each in outputs),
             may_repeat,
+            tuple(k for k, each in enumerate(inputs) if self._is_spent(each, group)),
         )
         examples = [_example(each) for each in (whole, *inputs)]
         order = tuple(shapes.axis_order(examples[0], len(examples[0].shape)))
@@ -160,8 +165,8 @@ class _Planner:
         saving = self._eager_bytes(group, keeping) - kept.size * nodes.elements(whole) if kept else 0
         if saving < -nodes.nbytes(whole) / 8:
             return "fused, it would keep more for the backward pass"
-        if saving < nodes.nbytes(whole) / 2 and not self._is_faster(group):
-            return _ALONE
+        if saving < nodes.nbytes(whole) / 2 and (reason := self._no_faster(group, whole, has_backward=bool(kept))):
+            return reason
         call = Call(group.members, inputs, outputs, is_kernel=True)
         if kept is not None:
             call = self._with_kept(call, kept, examples)
@@ -181,16 +186,17 @@ class _Planner:
     def _unprofitable(self, group: Group, whole: Node) -> str | None:
         if not group.outputs:
             return "nothing reads its result"
-        if all(isinstance(size, int) for size in group.model.domain) and nodes.elements(whole) < running.SMALLEST:
-            return "its tensors are too small for a kernel to pay"
+        if _is_small(whole):
+            return _SMALL
         return _ALONE if all(self._members[each].is_free for each in group.members) else None
 
-    def _is_faster(self, group: Group) -> bool:
+    def _no_faster(self, group: Group, whole: Node, *, has_backward: bool) -> str | None:
         first, *others = [each for each in group.members if not self._members[each].is_free]
-        name, operands = nodes.name(first), self._storages.behind(group.inputs)
-        return (
-            bool(others) or name in _SLOW_ALONE or name.startswith("nonlin.") or (name == "mul" and len(operands) > 1)
-        )
+        if others or (name := nodes.name(first)).startswith("nonlin."):
+            return None
+        if not (name in _SLOW_ALONE or (name == "mul" and len(self._storages.behind(group.inputs)) > 1)):
+            return _ALONE
+        return _SMALL if has_backward and _is_small(whole, _AMPLE) else None
 
     def _as_input(self, node: Node, members: Sequence[Node]) -> Role:
         if nodes.tensor(node) is None:
@@ -199,6 +205,15 @@ class _Planner:
         if not self._may_keep(storage, members):
             return Role.FORBIDDEN
         return Role.FREE if self._is_free(storage, members) or self._is_fork(storage, members) else Role.PRIVATE
+
+    def _is_spent(self, node: Node, group: Group) -> bool:
+        """Whether it is the whole of a new tensor, which only this group reads, and only through this node."""
+        if nodes.tensor(node) is None or not (storage := self._storages[node]).is_private(group.members):
+            return False
+        is_new = nodes.name(storage.nodes[0]) in _PRODUCTS and nodes.nbytes(storage.nodes[0]) == nodes.nbytes(node)
+        is_alone = self._storages.behind(group.inputs).count(storage) == 1
+        own = {*group.members, *(each for each in storage.nodes if self._storages.is_view(each))}
+        return is_new and is_alone and all(own.issuperset(each.users) for each in storage.nodes)
 
     def _is_fork(self, storage: Storage, members: Sequence[Node]) -> bool:
         """Whether another group makes a kept tensor of it too, so that keeping it once serves both."""
@@ -221,6 +236,11 @@ class _Planner:
         own = {storages[each]: each for each in group.members}.values()
         visible = [each for each in (*group.inputs, *own) if each not in free and storages[each].is_kept]
         return sum(map(nodes.nbytes, visible)) + sum(storages.hidden[each] for each in group.members)
+
+
+def _is_small(node: Node, times: int = 1) -> bool:
+    """In every call. A size that is a symbol may be large in the next."""
+    return all(isinstance(size, int) for size in nodes.shape(node)) and nodes.elements(node) < times * running.SMALLEST
 
 
 def _example(node: Node) -> Operand:

@@ -29,7 +29,7 @@ from nonlin.torch._compiling.keeping import Held, Keeping, Proportions
 from nonlin.torch._compiling.layouts import Order
 from nonlin.torch._compiling.stretches import Stretch
 
-SMALLEST = 4096  # elements. For fewer, PyTorch's calls take about as long as the way to a kernel.
+SMALLEST = 8192  # elements. For fewer, PyTorch's calls take about as long as the way to a kernel.
 
 # A checkpoint's second run has to save what its first did, even if only the backward pass is watched.
 UNWATCHED = ContextVar("unwatched", default=False)
@@ -119,7 +119,9 @@ class Runner:
         results = layout.results_of(site.op, [operand_of(site.op, k, arg) for k, arg in enumerate(args)])
         laid_out = [layout.dense(each.dtype, each.shape, order) for each, order in zip(results, orders, strict=False)]
         lines = Lines([*site.names, *site.addresses])
-        if (names := add_kernel(lines, forward, args, args, [ANCHOR] * bool(kept and kept.anchored), laid_out)) is None:
+        anchors = [ANCHOR] * bool(kept and kept.anchored)
+        spent = [k + 1 for k in self._roles.spent if not (held and k in held.inputs)]
+        if (names := add_kernel(lines, forward, args, args, anchors, laid_out, spent)) is None:
             return None
         # As PyTorch writes running statistics: with no new version, and before a checkpoint can stop the call.
         for name, k in zip(names[len(orders) :], self.stretch.updated, strict=False):
