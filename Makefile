@@ -16,6 +16,8 @@ TORCH_SLICE := tests/pytorch/test_eager.py tests/pytorch/test_modes.py tests/pyt
 	tests/modules/test_recognition.py tests/modules/test_recompute.py tests/gpu/test_launching.py tests/test_repeated_calls.py \
 	tests/pytorch/test_saving.py tests/operations/test_foreign_calls.py tests/pytorch/test_framed_modes.py \
 	tests/pytorch/test_framed_transforms.py tests/modules/test_function_modules.py
+# With the fallbacks forced, the backend fuses nothing.
+BACKEND_SLICE := tests/compiling/test_backend.py tests/compiling/test_contract.py tests/compiling/test_checkpoints.py
 JAX_TESTS := tests/frontends/test_jax.py
 
 .PHONY: demo test lint bench stress test-architectures test-arm test-packaging test-tensorflow test-versions test-version-ends gpu-check generate clean
@@ -53,16 +55,16 @@ test-tensorflow: .venv-tensorflow/.ready
 	.venv-tensorflow/bin/pytest -q tests_tensorflow
 
 test-versions: $(READY) .venv-torch-2.8/.ready .venv-torch-2.11/.ready .venv-torch-newest/.ready
-	$(call parallel,.venv-torch-2.8) $(TORCH_TESTS) $(JAX_TESTS)
-	$(call parallel,.venv-torch-2.11) $(TORCH_TESTS)
-	$(call parallel,.venv) $(TORCH_TESTS)
-	$(call parallel,.venv-torch-newest) $(TORCH_TESTS)
+	$(call parallel,.venv-torch-2.8) $(TORCH_TESTS) tests/compiling $(JAX_TESTS)
+	$(call parallel,.venv-torch-2.11) $(TORCH_TESTS) tests/compiling
+	$(call parallel,.venv) $(TORCH_TESTS) tests/compiling
+	$(call parallel,.venv-torch-newest) $(TORCH_TESTS) tests/compiling
 	NONLIN_TORCH_FALLBACKS=all $(call parallel,.venv-torch-newest) $(TORCH_TESTS)
 	$(call parallel,.venv-torch-newest) -m long tests/pytorch/test_private.py
 
 test-version-ends: .venv-torch-2.8/.ready .venv-torch-newest/.ready
-	$(call parallel,.venv-torch-2.8) $(TORCH_SLICE) $(JAX_TESTS)
-	$(call parallel,.venv-torch-newest) $(TORCH_SLICE)
+	$(call parallel,.venv-torch-2.8) $(TORCH_SLICE) $(BACKEND_SLICE) $(JAX_TESTS)
+	$(call parallel,.venv-torch-newest) $(TORCH_SLICE) $(BACKEND_SLICE)
 	NONLIN_TORCH_FALLBACKS=all $(call parallel,.venv-torch-newest) $(TORCH_SLICE)
 
 gpu-check: $(READY)

@@ -24,7 +24,7 @@ from typing import Any
 
 import torch
 import transformers
-from models_report import TITLES, Figures, misses, rewrite
+from models_report import STEADY, TITLES, Figures, misses, rewrite
 from models_zoo import MODELS, Task
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -43,6 +43,8 @@ def prepare(task: Task, variant: str) -> dict[str, Callable[[], None]]:
         patch(run, recompute=variant == "recompute")
 
     def step() -> None:
+        if not task.model.training:
+            task.model.train()
         task.loss(run).backward()
         with torch.no_grad():
             for each in task.model.parameters():
@@ -104,6 +106,11 @@ def work(model: str, variant: str, pipe: Connection) -> None:
                 raise
             pipe.send({"error": str(error).splitlines()[0]})
         while asked := pipe.recv():
+            if asked.startswith(STEADY):
+                from nonlin._cli.bench.timing import steady_the_allocator
+
+                steady_the_allocator()
+                asked = asked.removeprefix(STEADY)
             pipe.send(seconds(tasks[asked]) if asked in tasks else None)
 
 
@@ -151,7 +158,8 @@ def measure(model: str, variants: list[str], budget: float) -> dict[str, Figures
         results[variant] = pipe.recv()
     working = {variant: pipe for variant, pipe in pipes.items() if "error" not in results[variant]}
     inferring = {variant: pipes[variant] for variant in ("eager", "backend") if "backend" in pipes}
-    for task, among, share in (("step", working, 1), ("infer", inferring, 0.2), ("decode", inferring, 0.2)):
+    turns = [("step", working, 1), ("infer", inferring, 0.2), ("decode", inferring, 0.2)]
+    for task, among, share in [*turns, (f"{STEADY}step", inferring, 0.5), (f"{STEADY}infer", inferring, 0.2)]:
         for variant, figures in timed(task, among, share * budget).items() if among else ():
             results[variant][task] = figures
     for pipe, worker in zip(pipes.values(), workers, strict=True):

@@ -10,6 +10,7 @@ from models_zoo import MODELS
 Figures = dict[str, Any]
 Results = dict[str, dict[str, Figures]]
 
+STEADY = "steady "  # before a task that is timed once glibc has been told to keep freed memory
 TITLES = {
     "eager": "Eager", "backend": "Backend", "inductor": "Inductor", "patched": "`patch`", "recompute": "With recompute",
 }  # fmt: skip
@@ -81,6 +82,8 @@ def rewrite(page: Path, results: Results) -> None:
         "memory": _everyone(lambda each: f"{each['saved_mib']:.0f} / {each['peak_mib']:.0f}"),
         "inference": _times("infer", {"eager": "Eager", "backend": "Backend"})
         + _times("decode", {"eager": "Eager, 16 tokens", "backend": "Backend"}),
+        "steady": _times(f"{STEADY}step", {"eager": "Eager, a step", "backend": "Backend"})
+        + _times(f"{STEADY}infer", {"eager": "Eager, inference", "backend": "Backend"}),
         "first-step": _everyone(lambda each: f"{each['first_step_s']:.1f}" + _mark(each)),
     }
     text = page.read_text(encoding="utf-8")
