@@ -42,6 +42,7 @@ class Ceiling:
             or [calls[k] for position in backward for k in planned.recomputed_in(position)]
             or self._waiting(calls, backward)
             or [call for call in calls if self._keeps_more(call)]
+            or self._waiting(calls, {k - 1 for k in (*forward, *backward)})  # one that has waited is itself at the peak
         )
 
     def _waiting(self, calls: Sequence[Call], positions: Collection[int]) -> list[Call]:
