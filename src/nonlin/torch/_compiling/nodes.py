@@ -32,6 +32,8 @@ _IN_PYTHON = frozenset({
     "grid_sample", "local_response_norm", "lp_pool1d", "lp_pool2d", "sym_float", "sym_int", "sym_max", "sym_min",
     "sym_not", "sym_sum", "sym_ite", "ndimension", "nelement", "tensor", "as_tensor",
 })  # fmt: skip
+# What Dynamo makes of a tensor's T, mT, H and mH from PyTorch 2.14 on.
+_PROPERTIES = frozenset(getattr(torch.ops.aten, name) for name in ("numpy_T", "mT", "matrix_H", "mH"))
 _OBSERVERS = frozenset({"fused_moving_avg_obs_fake_quant"})  # they write, though their names do not say so
 _OPERATORS = frozenset(
     getattr(operator, name)
@@ -216,8 +218,8 @@ def _is_understood(node: Node) -> bool:
         return False
     if (activation := activation_behind(called, node.args)) is not None:
         return not _asks_to_write(activation, *node.args[2:])
-    if called is getattr:
-        return node.args[1] in ("T", "mT", "H", "mH", "real", "imag", "shape")
+    if called is getattr or called in _PROPERTIES:
+        return called is not getattr or node.args[1] in ("T", "mT", "H", "mH", "real", "imag", "shape")
     if (twin := out_of_place(node)) is not None:
         return _only_computes(twin[0])
     if node.kwargs.get("inplace"):  # of a tensor that is passed by keyword

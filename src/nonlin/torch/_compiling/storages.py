@@ -65,6 +65,7 @@ class Storages:
             raise Refused(f"{nodes.name(reshaping)} changes a tensor's shape in place")
         self._of: dict[Node, list[Storage]] = {}
         self._current: dict[Any, Storage] = {}  # by the fake storage
+        self._rearranged: set[Any] = set()  # fake copies with other strides than the views that they stand for
         self._order = {node: position for position, node in enumerate(graph.nodes)}
         self.hidden: defaultdict[Node, int] = defaultdict(int)  # bytes that a node keeps, of tensors that no node has
         written = {
@@ -119,7 +120,9 @@ class Storages:
             if self._makes_anew(node, target, read):
                 self._current = {key: each for key, each in self._current.items() if each is not target}
         elif results and read and is_understood and self._may_share(node, written):
-            self._current[_key(results[0])] = read[0]
+            self._current[key := _key(results[0])] = read[0]
+            if _may_be_idle(node) and _strides(results[0]) != _strides(nodes.value(node.args[0])):
+                self._rearranged.add(key)  # its readers may keep copies, as group_norm does of what is not dense
         self._of[node] = [self._current.setdefault(_key(x), Storage()) for x in results]
         for storage, x in zip(self._of[node], results, strict=True):
             storage.nodes.append(node)
@@ -147,7 +150,7 @@ class Storages:
     def _find_kept(self, graph: Graph, captured: Captured) -> None:
         """A tensor that is changed in place has only its latest grad_fn, so that is booked to the latest node."""
         latest = {id(x): node for node in graph.nodes for x in nodes.tensors_in(nodes.value(node))}
-        shown = [node for node in graph.nodes if any(each.is_shown or each.is_foreign for each in self._of[node])]
+        shown = [node for node in graph.nodes if any(map(_shows_history, self._of[node]))]
         # The steps behind a result that nothing reads are dropped, and what they have saved with them.
         unseen = _steps_behind(x for node in shown for x in nodes.tensors_in(nodes.value(node)))
         for node in graph.nodes:
@@ -164,7 +167,7 @@ class Storages:
                         "it overwrites a tensor that autograd has saved, so its backward pass fails"
                     ) from None
                 for x in saved:
-                    if (storage := self._current.get(_key(x))) is not None:
+                    if (storage := self._current.get(_key(x))) is not None and _key(x) not in self._rearranged:
                         storage.is_kept = True
                     else:
                         self.hidden[node] += nodes.size_of(x)
@@ -172,6 +175,16 @@ class Storages:
             if "data" in nodes.name(node) and not nodes.is_understood(node) and self.is_view(node):
                 for storage in self._of[node]:  # saving x.data does not forbid writing to x
                     storage.is_kept = False
+
+
+def _strides(x: Tensor) -> list[int]:
+    return [*map(nodes.hint, x.stride())]
+
+
+def _shows_history(storage: Storage) -> bool:
+    """Not if only a detached tensor gets out."""
+    given = (node for node in storage.nodes if not all(map(nodes.is_understood, node.users)))
+    return storage.is_foreign or any(x.requires_grad for node in given for x in nodes.tensors_in(nodes.value(node)))
 
 
 def _may_be_idle(node: Node) -> bool:

@@ -99,7 +99,7 @@ def _axes(editor: Editor, node: Node) -> _Axes | None:
         return None
     if name in _REGROUPING or (name == "getitem" and _only_adds_axes(node.args[1])):
         return _Regrouping(x.shape, y.shape)
-    if (name in _PERMUTING or (name == "getattr" and node.args[1] == "mT")) and len(node.all_input_nodes) == 1:
+    if (name in _PERMUTING or (node.args[1] if name == "getattr" else name) == "mT") and len(node.all_input_nodes) == 1:
         numbered = torch.empty(tuple(range(x.ndim)), device="meta")
         return _Permutation(tuple(nodes.function(node)(numbered, *node.args[1:], **node.kwargs).shape))
     return None
