@@ -13,7 +13,7 @@ TORCH_TESTS := tests/pytorch tests/modules tests/gpu tests/test_calls.py tests/t
 	tests/test_repeated_calls.py tests/test_special_values.py tests/test_training.py tests/operations tests/reductions
 TORCH_SLICE := tests/pytorch/test_eager.py tests/pytorch/test_modes.py tests/pytorch/test_prepared.py \
 	tests/pytorch/test_private.py tests/pytorch/test_transforms.py tests/modules/test_patch.py \
-	tests/modules/test_recognition.py tests/modules/test_recompute.py tests/gpu/test_launching.py tests/test_repeated_calls.py \
+	tests/modules/test_reach.py tests/modules/test_fidelity.py tests/modules/test_recompute.py tests/gpu/test_launching.py tests/test_repeated_calls.py \
 	tests/pytorch/test_saving.py tests/operations/test_foreign_calls.py tests/pytorch/test_framed_modes.py \
 	tests/pytorch/test_framed_transforms.py tests/modules/test_function_modules.py
 # With the fallbacks forced, the backend fuses nothing.

@@ -40,7 +40,7 @@ def prepare(task: Task, variant: str) -> dict[str, Callable[[], None]]:
     elif variant != "eager":
         from nonlin.torch import patch  # here, so that the first step pays for the import
 
-        patch(run, recompute=variant == "recompute")
+        patch(run, recompute=variant == "recompute", dropout=variant == "recompute")
 
     def step() -> None:
         if not task.model.training:

@@ -1,4 +1,4 @@
-"""How much of the installed transformers `patch` recognizes, and whether it is ever wrong.
+"""How much of the installed transformers `patch` reaches, and whether it is ever wrong.
 
     python benchmarks/models_coverage.py
 
@@ -24,7 +24,7 @@ from torch import nn
 
 import nonlin.torch
 
-WIDTH = 16
+BATCH, WIDTH = 256, 16
 CLASSES = re.compile(
     r"^class (\w*(?:MLP|Mlp|FFN|FeedForward|GLU|Gated\w*Act\w*|Experts|Snake\w*|Gelu))\(nn\.Module", re.M
 )
@@ -59,20 +59,36 @@ def build(cls: type[nn.Module], configs: list[Any]) -> nn.Module | None:
     return None
 
 
-def difference(module: nn.Module, patched: nn.Module) -> float | None:
-    """The largest error of an output or a gradient, relative to its token's largest. None if it cannot be called."""
-    x = torch.randn(1, WIDTH, WIDTH, dtype=torch.float64) * torch.logspace(-2, 4, WIDTH)[:, None]
+class InFloat64(torch.overrides.TorchFunctionMode):
+    """Some modules compute in float32 whatever they are given."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args = [torch.float64 if each is torch.float32 else each for each in args]
+        return (torch.Tensor.double if function is torch.Tensor.float else function)(*args, **kwargs or {})
+
+
+def compared(module: nn.Module, patched: nn.Module) -> tuple[bool, bool] | None:
+    """Whether outputs and gradients are as accurate as the original's, relative to each token's largest, and whether a
+    kernel ran. None if it cannot be called."""
+    x = torch.randn(BATCH, WIDTH, WIDTH, dtype=torch.float64) * torch.logspace(-2, 4, WIDTH)[:, None]
 
     def results(each: Any) -> list[torch.Tensor]:
         y = getattr(each, "_apply_gate", each)(x.requires_grad_())
         return [y, *torch.autograd.grad(y.sum(), x)]
 
+    def error(found: list[torch.Tensor]) -> float:
+        pairs = zip(exact, found, strict=True)
+        return max(((a - b).abs() / (a.abs().amax(-1, keepdim=True) + 1e-3)).max().item() for a, b in pairs)
+
     try:
-        expected = results(module)
+        with InFloat64():
+            exact = results(module)
     except Exception:
         return None
-    pairs = zip(expected, results(patched), strict=True)
-    return max(((a - b).abs() / (a.abs().amax(-1, keepdim=True) + 1e-3)).max().item() for a, b in pairs)
+    with torch.profiler.profile() as profile:
+        found = results(patched)
+    is_same = error(found) <= max(1e-6, 4 * error(results(module)))
+    return is_same, any(event.name.startswith("nonlin::") for event in profile.events())
 
 
 def instances() -> Iterator[tuple[str, nn.Module | None]]:
@@ -92,7 +108,7 @@ def main() -> int:
     transformers.logging.set_verbosity_error()
     torch.manual_seed(0)
     counts: Counter[str] = Counter()
-    reasons, wrong = defaultdict(list), []
+    reasons, wrong, idle = defaultdict(list), [], []
     for name, module in instances():
         if module is None:
             counts["not built"] += 1
@@ -100,21 +116,21 @@ def main() -> int:
         patched = copy.deepcopy(module)
         report = nonlin.torch.patch(patched)
         if own := [entry.detail for entry in report.skipped if not entry.name]:
-            counts["skipped"] += 1
             reasons[own[0]].append(name)
-        elif own := [entry.detail for entry in report.replaced if not entry.name]:
-            counts["fused, gated" if "glu" in own[0] or "gated" in own[0] else "fused, not gated"] += 1
-        else:
-            counts["not gated, child replaced" if report.replaced else "nothing to replace"] += 1
-        if report.replaced and (error := difference(module, patched)) is not None:
+        is_fused = any(not entry.name for entry in report.replaced)
+        counts["fused" if is_fused else "child replaced" if report.replaced else "nothing replaced"] += 1
+        if report.replaced and (found := compared(module, patched)) is not None:
+            is_same, has_kernel = found
             counts["compared"] += 1
-            if not error < 1e-6:  # some compute in float32 whatever they are given
-                wrong.append(f"{name} ({error:.1e})")
+            counts["compared, and ran no kernel"] += not has_kernel
+            idle += [name] * (is_fused and not has_kernel)
+            wrong += [name] * (not is_same)
     print(
         f"transformers {transformers.__version__}", *(f"{count:5} {what}" for what, count in counts.items()), sep="\n"
     )
     for reason, names in reasons.items():
         print(f"skipped because {reason}: {', '.join(names)}")
+    print(f"fused, but no kernel pays: {', '.join(idle) or 'none'}")
     print(f"differ: {', '.join(wrong) or 'none'}")
     return bool(wrong)
 

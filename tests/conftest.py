@@ -35,3 +35,15 @@ def place(request):
 def gpu(request):
     """The places that the GPU backend serves: CPU tensors in Triton's interpreter, and a real device."""
     return _gpu_place(request.param, request)
+
+
+@pytest.fixture
+def any_size(monkeypatch):
+    """Tensors of any size are fused, so that tiny programs reach the kernels."""
+    from nonlin.torch._compiling import running
+    from nonlin.torch._patching import fusing
+
+    monkeypatch.setattr(running, "SMALLEST", 2)
+    fusing.fused.cache_clear()
+    yield
+    fusing.fused.cache_clear()

@@ -4,12 +4,16 @@ import weakref
 
 import pytest
 import torch
-from support.modules import build, gradients, loss_of, patched_copy, saved_bytes
+from support.modules import assert_same, build, gradients, loss_of, patched_copy, saved_bytes
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import nonlin
 import nonlin.torch as nt
+from nonlin._frontends.torch import private
+
+needs_chains = pytest.mark.skipif(private.modes is None, reason="the fallback has its hooks on throughout")
+pytestmark = pytest.mark.usefixtures("any_size")
 
 
 @pytest.fixture
@@ -184,3 +188,77 @@ def test_a_jagged_output_is_kept_as_it_is(x):
         return nonlin.silu(torch.nested.as_nested_tensor([x[0], x[1, :2]], layout=torch.jagged)).sin().values().sum()
 
     assert_identical(torch.autograd.grad(recomputing(forward)(x), x), torch.autograd.grad(forward(x), x))
+
+
+def pictures(*middle):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Conv2d(8, 8, 1), *middle, nn.Conv2d(8, 8, 1)), torch.randn(4, 8, 16, 16)
+
+
+class Cast(nn.Module):
+    def forward(self, x):
+        return nn.functional.pad(x.bfloat16(), (1, -1)).float()
+
+
+@needs_chains
+@pytest.mark.parametrize("inplace", [False, True])
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.ReLU6, nn.SiLU, nn.Hardswish])
+@pytest.mark.parametrize("norm", [lambda: nn.BatchNorm2d(8), lambda: nn.GroupNorm(2, 8)], ids=["batch", "group"])
+def test_a_chain_keeps_only_the_first_convolutions_output(norm, activation, inplace):
+    model, x = pictures(norm(), activation(inplace=inplace))
+    twin, _ = patched_copy(model, recompute=True)
+    assert_same(model, twin, x, rtol=1e-4, atol=1e-3)
+    assert saved_bytes(twin, lambda: twin(x)) == pytest.approx(2 * x.nbytes, rel=0.02)  # with the model's input
+
+
+@needs_chains
+@pytest.mark.parametrize(
+    ("middle", "dropout", "more"), [(Cast(), False, 0), (nn.Dropout(), True, 0), (nn.Dropout(), False, 1)]
+)
+def test_a_chain_passes_through_casts_and_dropout(middle, dropout, more):
+    model, x = pictures(nn.GELU(), middle)
+    plain, lean = (patched_copy(model, recompute=each, dropout=dropout)[0] for each in (False, True))
+    assert_same(plain, lean, x, rtol=0, atol=0)
+    assert saved_bytes(lean, lambda: lean(x)) == pytest.approx((2 + more) * x.nbytes, rel=0.03)
+
+
+@needs_chains
+def test_a_chain_passes_through_autocast():
+    model, x = nn.Sequential(nn.LayerNorm(256), nn.Linear(256, 2)), torch.randn(64, 256, requires_grad=True)
+    plain, lean = (torch.autocast("cpu")(patched_copy(model, recompute=each)[0]) for each in (False, True))
+    assert_identical(*(torch.autograd.grad(each(x).square().sum(), x) for each in (plain, lean)))
+    assert saved_bytes(model, lambda: lean(x)) < 1.1 * x.nbytes < 1.5 * x.nbytes <= saved_bytes(model, lambda: plain(x))
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x @ weight
+
+    @staticmethod
+    def backward(ctx, g):
+        x, weight = ctx.saved_tensors
+        weight.main_grad = weight.main_grad + x.T @ g
+        return g @ weight.T, None
+
+
+@needs_chains
+def test_another_functions_saved_tensors_stay_the_objects_they_were():
+    weight, x = nn.Parameter(torch.randn(8, 8)), torch.randn(16, 8, requires_grad=True)
+    weight.main_grad = 0
+    with nt.recompute():
+        y = Product.apply(h := nonlin.silu(x), weight)
+    y.sum().backward()
+    torch.testing.assert_close(weight.main_grad, h.T @ torch.ones_like(y))
+
+
+@pytest.mark.parametrize("first", [nn.PReLU(8), nn.LayerNorm(8)])
+def test_a_recipe_reads_no_weight(first):
+    """FSDP and ZeRO-3 free or swap a unit's weights, and bring them back only for that unit's own backward pass."""
+    model, x = nn.Sequential(first, nn.Linear(8, 2)), torch.randn(64, 8)
+    twin, _ = patched_copy(model, recompute=True)
+    y, old = twin(x), weakref.ref(twin[0].weight.untyped_storage())
+    twin[0].weight.data = torch.empty(0)
+    assert old() is None
+    torch.testing.assert_close(*(torch.autograd.grad(z.sum(), m[1].weight) for z, m in ((y, twin), (model(x), model))))

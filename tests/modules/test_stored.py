@@ -51,7 +51,7 @@ def test_stored_modules_compute_what_they_did(release, form):
 
 
 @pytest.mark.parametrize("release", RELEASES)
-def test_a_stored_patched_model_is_still_patched(release):
+def test_a_stored_patched_model_is_still_patched(release, any_size):
     expected, model = load(release, "expected"), load(release, "patched")
     y = model(expected["x"])
     torch.testing.assert_close(y, expected["patched"])

@@ -4,6 +4,7 @@ import copy
 
 import torch
 import transformers as hf
+from torch import nn
 
 import nonlin.torch
 
@@ -35,24 +36,28 @@ _DAC = {
     "codebook_size": 8,
 }
 
-# name: (builder, the class that must be replaced, its kernel)
+# name: (builder, the class that must be replaced, the calls of its kernel)
 MODELS = {
     "gpt2": (
         lambda: hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=32, n_embd=16, n_layer=2, n_head=2)),
         "NewGELUActivation",
-        "gelu (tanh)",
+        "mul, pow, add, tanh",
     ),
-    "llama": (lambda: hf.LlamaForCausalLM(hf.LlamaConfig(**_LANGUAGE)), "LlamaMLP", "swiglu"),
-    "gemma": (lambda: hf.GemmaForCausalLM(hf.GemmaConfig(**_LANGUAGE, head_dim=8)), "GemmaMLP", "geglu (tanh)"),
-    "phi3": (lambda: hf.Phi3ForCausalLM(hf.Phi3Config(**_LANGUAGE)), "Phi3MLP", "swiglu"),
-    "mixtral": (lambda: hf.MixtralForCausalLM(hf.MixtralConfig(**_LANGUAGE)), "MixtralExperts", "swiglu"),
-    "apertus": (lambda: hf.ApertusForCausalLM(hf.ApertusConfig(**_LANGUAGE)).float(), "XIELUActivation", "xielu"),
+    "llama": (lambda: hf.LlamaForCausalLM(hf.LlamaConfig(**_LANGUAGE)), "LlamaMLP", "silu, mul"),
+    "gemma": (lambda: hf.GemmaForCausalLM(hf.GemmaConfig(**_LANGUAGE, head_dim=8)), "GemmaMLP", "gelu, mul"),
+    "phi3": (lambda: hf.Phi3ForCausalLM(hf.Phi3Config(**_LANGUAGE)), "Phi3MLP", "silu, mul"),
+    "mixtral": (lambda: hf.MixtralForCausalLM(hf.MixtralConfig(**_LANGUAGE)), "MixtralExperts", "silu, mul"),
+    "apertus": (
+        lambda: hf.ApertusForCausalLM(hf.ApertusConfig(**_LANGUAGE)).float(),
+        "XIELUActivation",
+        "gt, mul, add, min, expm1, sub, where",
+    ),
     "t5": (
         lambda: hf.T5ForConditionalGeneration(hf.T5Config(**_T5, feed_forward_proj="gated-gelu")),
         "T5DenseGatedActDense",
-        "geglu (tanh)",
+        "mul, pow, add, tanh",
     ),
-    "dac": (lambda: hf.DacModel(hf.DacConfig(**_DAC)), "Snake1d", "snake"),
+    "dac": (lambda: hf.DacModel(hf.DacConfig(**_DAC)), "Snake1d", "mul, sin, pow, add"),
     "mobilenet": (
         lambda: hf.MobileNetV2ForImageClassification(hf.MobileNetV2Config(depth_multiplier=0.25)),
         "ReLU6",
@@ -75,7 +80,7 @@ def loss_of(model):
     """On the same batch, with the same dropout, at every call."""
     torch.manual_seed(1)
     if model.main_input_name == "pixel_values":
-        return model(torch.randn(2, 3, 64, 64), labels=torch.tensor([0, 1])).loss
+        return model(torch.randn(2, 3, 64, 64).to(model.dtype), labels=torch.tensor([0, 1])).loss
     if model.main_input_name == "input_values":
         return model(torch.randn(2, 1, 256)).audio_values.square().mean()
     tokens = torch.randint(3, 32, (2, 16))
@@ -125,3 +130,24 @@ def assert_same(module, twin, x, **tolerances):
         y = each(leaf.clone())
         results.append((y, *gradients((y * torch.rand(y.shape)).sum(), each, leaf)))
     torch.testing.assert_close(*results, **tolerances)
+
+
+def leaf(forward, name="Mystery"):
+    module = type(name, (nn.Module,), {"forward": forward})()
+    module.alpha, module.beta = nn.Parameter(torch.linspace(0.5, 2, 8)), nn.Parameter(torch.tensor(0.7))
+    return module
+
+
+def mlp(forward, act=None):
+    torch.manual_seed(0)
+    module = type("Block", (nn.Module,), {"forward": forward})()
+    module.a, module.b, module.both, module.out = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 16), nn.Linear(8, 8)
+    module.act, module.limit = act or nn.SiLU(), None
+    return module
+
+
+def split(self, x):
+    gate = self.act(self.a(x))
+    if self.limit is not None:
+        gate = gate.clamp(max=self.limit)
+    return self.out(gate * self.b(x))

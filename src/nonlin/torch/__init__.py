@@ -36,7 +36,7 @@ from nonlin.torch._functions import (
 )
 from nonlin.torch._generic import ActivationModule, Learnable
 from nonlin.torch._patching import Report, patch, register, unpatch
-from nonlin.torch._patching.classes import _new_patched
+from nonlin.torch._patching.binding import _new_patched
 from nonlin.torch._recompute import recompute
 from nonlin.torch._standard import (
     CELU,

@@ -7,12 +7,6 @@ from nonlin.math import Expr
 
 
 @activation
-def scaled_snake(x: Expr, alpha: Expr, gain: Expr) -> Expr:
-    """x + gain·sin²(alpha·x): snake, with the reciprocal of its divisor already taken."""
-    return x + gain * m.sin_squared(m.wide(m.scale(alpha, x)))
-
-
-@activation
 def capped_xielu(x: Expr, alpha_p: Expr, alpha_n: Expr, beta: Expr, eps: Expr) -> Expr:
     """xielu with the argument of expm1 capped at eps, as in transformers. On (eps, 0] the slope is beta − alpha_n."""
     capped = alpha_n * (m.expm1(eps) - x) + beta * x

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -20,6 +21,8 @@ from nonlin._frontends.torch import private
 _MOST_INPUTS = 48  # tensors that one call saves; any more are not shared with its recipes
 _version, _is_at, _outer_hooks = private.saving
 
+SHUT = nullcontext()
+
 Keep = Callable[[Tensor], "Saved"]
 
 
@@ -27,6 +30,7 @@ class Saved:
     """What stands for a tensor until the backward pass."""
 
     __slots__ = ("__weakref__",)
+    depth = 0  # recipes that have to run for it, one after another
 
     def unpack(self) -> Tensor:
         raise NotImplementedError
@@ -76,19 +80,27 @@ class _Unsaved(Kept):
 class _Delegated(Saved):
     """A tensor saved by the hooks that were there first: a checkpoint's, or an offloader's."""
 
-    __slots__ = ("_is_shared", "_packed", "_unpack", "_unpacked")
+    __slots__ = ("_hooks", "_is_mask", "_is_shared", "_packed", "_unpacked")
 
     def __init__(self, hooks: private.Hooks, tensor: Tensor) -> None:
-        self._packed, self._unpack, self._is_shared = hooks[0](tensor), hooks[1], False
+        self._packed, self._hooks = hooks[0](tensor), hooks
+        self._is_mask, self._is_shared = tensor.dtype is torch.uint8, False
         self._unpacked: Kept | None = None
 
     def unpack(self) -> Tensor:
         if self._unpacked is not None:
             return self._unpacked.unpack()
-        tensor = self._unpack(self._packed)
+        tensor = self._hooks[1](self._packed)
+        if self._is_mask and tensor.dtype is not torch.uint8 and self._keeps_bytes(tensor.device):
+            tensor = tensor.to(torch.uint8)
         if self._is_shared:  # a checkpoint gives each tensor out only once
             self._unpacked = Kept(tensor)
         return tensor
+
+    def _keeps_bytes(self, device: torch.device) -> bool:
+        """Whether hooks that cast all that they get, as with `half`, lose nothing of a mask."""
+        every = torch.arange(256, dtype=torch.uint8, device=device)
+        return bool((self._hooks[1](self._hooks[0](every)) == every).all())
 
     def shared(self, keep: Keep) -> Saved:
         self._is_shared = True
@@ -98,12 +110,15 @@ class _Delegated(Saved):
 class _Recipe(Saved):
     """It runs once in a backward pass, and holds its result until the last reader has had that."""
 
-    __slots__ = ("_args", "_dtype", "_function", "_layout", "_made_at", "_readers", "_result", "_served", "watch")
+    __slots__ = (
+        "_args", "_dtype", "_function", "_layout", "_made_at", "_readers", "_result", "_served", "depth", "watch",
+    )  # fmt: skip
 
     def __init__(self, function: Callable[..., Tensor], args: Sequence[Any], y: Tensor, watch: object) -> None:
         self._function, self._args, self.watch = function, args, watch
         self._dtype, self._layout, self._made_at = y.dtype, (y.shape, y.stride(), 0), _version(y)
         self._readers = self._served = 0
+        self.depth = 1 + max([arg.depth for arg in args if isinstance(arg, Saved)], default=0)
         self._result: Tensor | None = None
 
     def standing_for(self, tensor: Tensor) -> Saved | None:
@@ -140,10 +155,10 @@ class _Recipe(Saved):
 class _View(Saved):
     """Of a recipe's result."""
 
-    __slots__ = ("_layout", "_recipe")
+    __slots__ = ("_layout", "_recipe", "depth")
 
     def __init__(self, recipe: _Recipe, layout: tuple[Any, Any, Any]) -> None:
-        self._recipe, self._layout = recipe, layout
+        self._recipe, self._layout, self.depth = recipe, layout, recipe.depth
 
     def is_current(self) -> bool:
         return self._recipe.is_current()
@@ -189,11 +204,17 @@ class Ledger:
         self._recent: deque[tuple[weakref.ref[Tensor], Any, weakref.ref[Saved]]] = deque(maxlen=_MOST_INPUTS)
         self._recipes: dict[int, _Recipe] = {}  # by the id of a result, which each watches for its end
 
+    def knows_any(self, args: Iterable[Any]) -> bool:
+        """Whether one of them may have a recipe."""
+        return not self._recipes.keys().isdisjoint([id(private.origin(arg)) for arg in args if type(arg) is Tensor])
+
     def can_stay_shut(self, args: Sequence[Any]) -> bool:
         """Whether a call that adds recipes has none to read, and no hooks further out would see a tensor twice."""
-        if _outer_hooks is None or _outer_hooks() is not None:
-            return False
-        return self._recipes.keys().isdisjoint([id(private.origin(arg)) for arg in args if type(arg) is Tensor])
+        return _outer_hooks is not None and _outer_hooks() is None and not self.knows_any(args)
+
+    def around(self) -> AbstractContextManager[Any]:
+        """As an observer it is entered already, where it has to be."""
+        return SHUT
 
     def __enter__(self) -> bool:
         """False where hooks are disabled, as they are under torch.func."""
@@ -227,12 +248,12 @@ class Ledger:
         finally:
             self._hooks.__enter__()
 
-    def _recomputed(self, tensor: Tensor) -> Saved | None:
+    def recomputed(self, tensor: Tensor) -> Saved | None:
         recipe = self._recipes.get(id(private.origin(tensor))) if type(tensor) is Tensor else None
         return recipe and recipe.standing_for(tensor)
 
     def _pack(self, tensor: Tensor) -> Saved:
-        if recomputed := self._recomputed(tensor):
+        if recomputed := self.recomputed(tensor):
             return recomputed.shared(self._keep)
         saved = self._keep(tensor)
         self._recent.appendleft((weakref.ref(tensor), _version(tensor), weakref.ref(saved)))
@@ -245,13 +266,20 @@ class Ledger:
                 return saved()
         return None
 
+    def shared(self, tensor: Tensor) -> Saved | None:
+        """For one more reader, if the tensor has a recipe or the latest calls have saved it."""
+        return (found := self.recomputed(tensor) or self.saved(tensor)) and found.shared(self._keep)
+
+    def latest(self) -> Saved | None:
+        """What the present call has saved last."""
+        return self._recent[0][2]() if self._recent else None
+
     def add(self, function: Callable[..., Tensor], args: Sequence[Any], y: Tensor) -> None:
         """`function(*args)` gives y again. Tensors among `args` are saved when the recipe is, if not before."""
         if type(y) is not Tensor or y.untyped_storage().nbytes() != y.nbytes:
             return  # a part of a buffer could not be laid out again
         args = [
-            self._recomputed(arg) or self.saved(arg) or _Unsaved(arg) if isinstance(arg, Tensor) else arg
-            for arg in args
+            self.recomputed(arg) or self.saved(arg) or _Unsaved(arg) if isinstance(arg, Tensor) else arg for arg in args
         ]
         key = id(origin := private.origin(y))
         _forget(self._recipes, key, None)

@@ -154,6 +154,34 @@ def is_intercepted() -> bool:
     return bool(is_tracing_before_dispatch() or dispatch_modes() or is_transforming() or torch.jit.is_tracing())
 
 
+class Modes(NamedTuple):
+    """Those of both kinds, for `__torch_function__` and for `__torch_dispatch__`."""
+
+    depth: Callable[[], int]  # of the first kind's stack
+    watching: Callable[[], list[Any]]  # but for the one that sets the default device
+    unseen_by_functions: Callable[[], AbstractContextManager[Any]]
+    unseen_by_dispatch: Callable[[], AbstractContextManager[Any]]
+
+
+@_probed(None)
+def modes() -> Modes | None:
+    from torch.utils import _python_dispatch as dispatch
+    from torch.utils._device import DeviceContext
+
+    depth, at, count = _C._len_torch_function_stack, _C._get_function_stack_at, _C._len_torch_dispatch_stack
+
+    def watching() -> list[Any]:
+        found = [mode for mode in map(at, range(depth())) if type(mode) is not DeviceContext]
+        return [*found, *dispatch._get_current_dispatch_mode_stack()] if count() else found
+
+    found = Modes(depth, watching, _C.DisableTorchFunction, dispatch._disable_current_modes)
+    with torch.device("cpu"), torch.overrides.TorchFunctionMode() as first, dispatch.TorchDispatchMode() as second:
+        _expect(depth() == 2, watching() == [first, second])
+        with found.unseen_by_functions(), found.unseen_by_dispatch():
+            _expect(_sample().sum() == 6)  # either mode would refuse
+    return found
+
+
 class Variable(NamedTuple):
     """`space[key]`, which generated code reads without a call."""
 

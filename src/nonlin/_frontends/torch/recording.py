@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from functools import cached_property, lru_cache, partial
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -30,8 +31,17 @@ Gradients = tuple[Tensor | None, ...]
 # empty last output, the anchor, is saved too and leads back to it instead, with a gradient of zeros.
 ANCHOR = Operand(dtypes.FLOAT32, (0,), (4,))
 
-# Told of each output of an activation: a function that gives it again, that function's arguments, and the output.
-Observer = Callable[[Function, Sequence[Any], Tensor], None]
+
+class Observer(Protocol):
+    """Of the activations that autograd records."""
+
+    def around(self) -> AbstractContextManager[Any]:
+        """Entered for each call."""
+
+    def add(self, function: Function, args: Sequence[Any], y: Tensor, /) -> None:
+        """Told there of each output, with a function and its arguments that give that again."""
+
+
 OBSERVER: ContextVar[Observer | None] = ContextVar("observer", default=None)
 
 
@@ -111,12 +121,15 @@ class Record:
 
         connected = listed([*(site.names[site.inputs[k]] for k in self._connected), *anchors])
         apply = run.name(apply or _function(event_name(site.op)))
-        run.add(f"y = {apply}({connected}({run.name(compute)}, {listed(passed)}))")
+        call = f"y = {apply}({connected}({run.name(compute)}, {listed(passed)}))"
         first = "y[0]" if is_tuple else "y"
         if self._kept.scheme and (copies or not site.out):
-            tell = run.name(_Teller(self.repeats))
-            run.add(f"if observer := {run.name(OBSERVER.get)}():")
-            run.add(f"    {tell}(observer, ({listed(inputs(run))}), {'y' if is_tuple else '(y,)'})")
+            tell = (
+                f"{run.name(_Teller(self.repeats))}(observer, ({listed(inputs(run))}), {'y' if is_tuple else '(y,)'})"
+            )
+            run.add(f"if observer := {run.name(OBSERVER.get)}():", f"    with observer.around(): {call}; {tell}")
+            call = f"else: {call}"
+        run.add(call)
         return run.returning(first if not site.several else "y" if len(outputs) == count else f"y[:{count}]")
 
     @cached_property
@@ -205,7 +218,7 @@ class _Teller:
         if self._repeats is None:
             self._repeats = self._find(inputs, outputs)
         for output, route, pick, layouts in self._repeats:
-            observer(route, pick(inputs + outputs + layouts), outputs[output])
+            observer.add(route, pick(inputs + outputs + layouts), outputs[output])
 
 
 def _items(places: Sequence[int]) -> Function:

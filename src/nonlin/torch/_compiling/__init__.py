@@ -8,7 +8,8 @@ tidying      rewrites that clear the way for fusion: `views`, `pieces`, `disguis
 members      the nodes that the operation table understands, and why it does not understand the others
 partition    gathers those into groups, and says where each runs
 stretches    a group as one op, which equal groups share, with the `rounding` of eager code
-planning     which groups pay, what each is `keeping` for the backward pass, and which tensors have recipes
+profit       whether a group's kernel pays
+planning     what each stretch is `keeping` for the backward pass, and which tensors have recipes
 peaks        holds the plan's `footprint` against eager's
 assembling   the plan as a graph
 running      a stretch at run time: its guard, then its kernel with eager's `layouts`, or else its original calls

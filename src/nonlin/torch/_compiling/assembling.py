@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 from nonlin._frontends.torch.recording import OBSERVER
 from nonlin.torch._compiling import nodes, running
 from nonlin.torch._compiling.planning import Fused, Left
-from nonlin.torch._recipes import Ledger
+from nonlin.torch._recipes import SHUT, Ledger
 
 Function = Callable[..., Any]
 
@@ -61,11 +61,9 @@ def _observed(call: Function) -> Function:
     """A stretch tells of the recipes for its outputs."""
 
     def observed(ledger: Ledger, *inputs: Any) -> Any:
-        token = OBSERVER.set(ledger.add)
+        token = OBSERVER.set(ledger)
         try:
-            if ledger.can_stay_shut(inputs):
-                return call(*inputs)
-            with ledger:
+            with SHUT if ledger.can_stay_shut(inputs) else ledger:
                 return call(*inputs)
         finally:
             OBSERVER.reset(token)

@@ -27,6 +27,7 @@ class Role(enum.Enum):
     PRIVATE = enum.auto()  # it costs its bytes
     FREE = enum.auto()  # it is held anyway, or has a recipe
     WANTED = enum.auto()  # a later call keeps this output, or else its recipe
+    UNKEPT = enum.auto()  # this output may change, and until it does a recipe can stand for it
     FORBIDDEN = enum.auto()  # it may change, so only a copy can be kept
 
 
@@ -89,7 +90,7 @@ def held(stretch: Stretch, op: Op, roles: Keeping, sizes: Proportions, wrt: tupl
     large = frozenset(k for k in positions if sizes.inputs[k] == 1)
     scheme, size, determined = neighbours.shared(op, wrt, tuple(weights), uses, stretch.lead, sizes.loops, large)
 
-    allowed = [k for k in determined if roles.may_repeat and roles.outputs[k] in (Role.PRIVATE, Role.WANTED)]
+    allowed = [k for k in determined if roles.may_repeat and roles.outputs[k] not in (Role.FREE, Role.FORBIDDEN)]
     recipes = repeats(op, wrt, scheme, tuple(allowed))
     repeated = tuple(index for index, _, _ in recipes)
     leads_back = scheme.inputs.issuperset(wrt) or any(index in scheme.forward.reals for index in scheme.results)
@@ -102,7 +103,7 @@ def held(stretch: Stretch, op: Op, roles: Keeping, sizes: Proportions, wrt: tupl
 
 
 def _use(dtype: dtypes.DType, role: Role, share: float) -> neighbours.Use:
-    size = {Role.FREE: 0, Role.FORBIDDEN: math.inf}.get(role, dtype.size * share)
+    size = {Role.FREE: 0, Role.UNKEPT: math.inf, Role.FORBIDDEN: math.inf}.get(role, dtype.size * share)
     return neighbours.Use(size, role is Role.WANTED)
 
 

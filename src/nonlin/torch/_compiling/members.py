@@ -31,6 +31,16 @@ class Member(NamedTuple):
     jumps: bool  # its value or its slope does, so rounding an operand otherwise would matter
     is_free: bool  # it computes nothing
 
+    def takes(self, shape: nodes.Shape, model: Member) -> bool:
+        """Whether it can read a value of this shape within a stretch that has the domain and the kind of `model`."""
+        if self.kind != model.kind:
+            return False
+        if self.reduces:
+            return shape == model.domain == self.domain
+        if self.domain == model.domain:
+            return len(shape) in (0, len(self.domain))
+        return shape == self.domain and not self.draws  # arithmetic on a statistic
+
 
 class _Facts(NamedTuple):
     reduces: bool
@@ -63,12 +73,11 @@ def _unsuited(node: Node) -> str | None:
             return "it gives no single tensor" if each is node else f"it takes a {type(x).__name__}"
         if x.dtype not in _DTYPES:
             return f"it works on {x.dtype}"
-        if not private.is_symbolic(x) or x.layout is not torch.strided or x.is_nested:
+        if not (private.is_symbolic(x) or type(x) is torch.Tensor) or x.layout is not torch.strided or x.is_nested:
             return "it works on a tensor subclass, or a sparse or nested tensor"
         if nodes.elements(each) == 0:
             return "a tensor is empty"
-    y = nodes.value(node)
-    return None if devices.serving(y) else f"nonlin has no kernels for {y.device}"
+    return None
 
 
 def _is_in_table(called: Any) -> bool:
@@ -84,6 +93,19 @@ def _own_call(node: Node) -> str | None:
 
 
 def member(node: Node, storages: Storages, *, dropout: bool) -> Member | str:
+    if isinstance(found := taken_alone(node, dropout=dropout), str):
+        return found
+    if not devices.serving(y := nodes.value(node)):
+        return f"nonlin has no kernels for {y.device}"
+    if storages.is_view(node) and nodes.out_of_place(node):
+        return "it overwrites a tensor that is visible elsewhere"
+    if storages.is_view(node) and not storages[node].is_private():
+        return "it gives a view of a tensor that is visible elsewhere"
+    return found
+
+
+def taken_alone(node: Node, *, dropout: bool) -> Member | str:
+    """Whatever its device, and whatever memory its tensors share."""
     if not nodes.is_understood(node):
         return "nonlin does not know it, so nothing is fused across it"
     if activation_behind(node.target, node.args) is not None:
@@ -100,10 +122,6 @@ def member(node: Node, storages: Storages, *, dropout: bool) -> Member | str:
     widths = {x.dtype is torch.float64 for x in [x for x in floats if x.ndim] or floats}
     if len(widths) > 1 or not operands:
         return "it mixes float64 with other types" if operands else "it makes a new tensor"
-    if storages.is_view(node) and nodes.out_of_place(node):
-        return "it overwrites a tensor that is visible elsewhere"
-    if storages.is_view(node) and not storages[node].is_private():
-        return "it gives a view of a tensor that is visible elsewhere"
     if len(statistics := nodes.updated(node)) > len({*statistics}):
         return "its running mean and variance are one tensor"
     if isinstance(facts := _facts(stretch_of([node], node.all_input_nodes, [node])), str):

@@ -130,30 +130,30 @@ def place(node: Node) -> str:
 
 
 @cache
-def _home(called: Any) -> tuple[Any, str] | None:
+def home(called: Any) -> tuple[Any, str] | None:
     """The namespace and the name of one of PyTorch's own functions."""
     given = getattr(called, "__name__", "")
     if isinstance(called, BuiltinFunctionType) and called.__module__ == functional.linear.__module__:
         return sys.modules[called.__module__], given  # which torch.nn.functional wraps
-    names = given, re.sub("^(special|linalg|fft)_", "", given), given.replace("_", "")
-    return next(((home, each) for home in _HOMES for each in names if getattr(home, each, None) is called), None)
+    names = given.lstrip("_"), given, re.sub("^(special|linalg|fft)_", "", given), given.replace("_", "")
+    return next(((space, each) for space in _HOMES for each in names if getattr(space, each, None) is called), None)
 
 
 @cache
-def _only_computes(called: Any) -> bool:
+def only_computes(called: Any) -> bool:
     """An operator that writes has a name that ends in an underscore. Others that have effects give no tensor."""
     if called in _OPERATORS or getattr(called, "__module__", None) == math.__name__:
         return True
-    if (found := _home(called)) is None or found[1].startswith("_") or found[1].endswith("_"):
+    if (found := home(called)) is None or found[1].startswith("_") or found[1].endswith("_"):
         return False
     overloads = _overloads(called.__name__) or _overloads(found[1])
     return found[1] in _IN_PYTHON or (bool(overloads) and found[1] not in _OBSERVERS)
 
 
 @cache
-def _inplace_at(called: Any) -> int | None:
+def inplace_at(called: Any) -> int | None:
     """The position of the parameter `inplace`, which comes last in the functions of PyTorch that have it."""
-    names = [*inspect.signature(called).parameters] if isinstance(called, FunctionType) and _home(called) else []
+    names = [*inspect.signature(called).parameters] if isinstance(called, FunctionType) and home(called) else []
     return names.index("inplace") if "inplace" in names else None
 
 
@@ -164,10 +164,10 @@ def out_of_place(node: Node) -> tuple[Any, tuple[Any, ...], dict[str, Any]] | No
         return None
     if called in _AUGMENTED:
         return _AUGMENTED[called], args, kwargs
-    if (at := _inplace_at(called)) is not None:
+    if (at := inplace_at(called)) is not None:
         is_in_place = args[at] if len(args) > at else kwargs.pop("inplace", False)
         return (called, args[:at], kwargs) if is_in_place else None
-    if (found := _home(called)) and re.fullmatch(r"[a-z]\w*[a-z\d]_", found[1]):
+    if (found := home(called)) and re.fullmatch(r"[a-z]\w*[a-z\d]_", found[1]):
         twin = getattr(found[0], found[1][:-1], None)
         return (twin, args, kwargs) if twin is not None and not _is_inplace_view(found[1]) else None
     return None
@@ -221,12 +221,12 @@ def _is_understood(node: Node) -> bool:
     if called is getattr or called in _PROPERTIES:
         return called is not getattr or node.args[1] in ("T", "mT", "H", "mH", "real", "imag", "shape")
     if (twin := out_of_place(node)) is not None:
-        return _only_computes(twin[0])
+        return only_computes(twin[0])
     if node.kwargs.get("inplace"):  # of a tensor that is passed by keyword
         return False
     gives_values = isinstance(value(node), (Tensor, tuple, list, *NUMBERS))
     renormalizes = called in (functional.embedding, functional.embedding_bag) and argument(node, 3, "max_norm")
-    return gives_values and _only_computes(called) and not renormalizes
+    return gives_values and only_computes(called) and not renormalizes
 
 
 def _asks_to_write(activation: Any, args: Any, kwargs: Any) -> bool:

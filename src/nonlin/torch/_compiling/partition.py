@@ -6,7 +6,7 @@ change what they read. So no node moves up, and none moves across one that is no
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from torch.fx import Graph, Node
@@ -34,6 +34,12 @@ class Group:
     def outputs(self) -> list[Node]:
         own = set(self.members)
         return [node for node in self.members if not own.issuperset(node.users)]
+
+
+def fits(members: Sequence[Member], inputs: int) -> bool:
+    """Whether one kernel can hold so much."""
+    reductions = sum(each.reduces for each in members)
+    return len(members) <= _MOST_MEMBERS and inputs <= _MOST_INPUTS and reductions <= _MOST_REDUCTIONS
 
 
 def partition(graph: Graph, members: Mapping[Node, Member], storages: Storages) -> list[Node | Group]:
@@ -93,21 +99,11 @@ class _Partition:
 
     def _can_pass(self, arg: Node, node: Node, group: Group) -> bool:
         """A value that is shown stays a tensor on the way to its readers, since its gradient may be asked for."""
-        member, domain, shape = self._members[node], group.model.domain, nodes.shape(arg)
-        if member.kind != group.model.kind or self._storages[arg].is_shown:
-            return False
-        if member.reduces:
-            return shape == domain == member.domain
-        if member.domain == domain:
-            return len(shape) in (0, len(domain))
-        return shape == member.domain and not member.draws  # arithmetic on a statistic
+        return not self._storages[arg].is_shown and self._members[node].takes(nodes.shape(arg), group.model)
 
     def _fit(self, groups: list[Group], node: Node) -> bool:
         whole = Group(groups[0].model, [*(each for group in groups for each in group.members), node])
-        reductions = sum(self._members[each].reduces for each in whole.members)
-        return (
-            len(whole.members) <= _MOST_MEMBERS and len(whole.inputs) <= _MOST_INPUTS and reductions <= _MOST_REDUCTIONS
-        )
+        return fits([self._members[each] for each in whole.members], len(whole.inputs))
 
     def _conflicts(self, group: Group, node: Node, is_joined: bool) -> bool:
         """Whether one of them writes what the other reads. Within a group, what is overwritten is made anew."""

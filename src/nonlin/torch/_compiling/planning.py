@@ -5,41 +5,28 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import torch
 from torch.fx import Node
 
-from nonlin._frontends.torch import shapes
-from nonlin._frontends.torch.library import DTYPES
 from nonlin._kernels import layout
 from nonlin._kernels.layout import NUMBER, Operand
-from nonlin.torch._compiling import nodes, running
+from nonlin.torch._compiling import nodes
 from nonlin.torch._compiling.footprint import Call, as_in_eager, is_recorded
 from nonlin.torch._compiling.keeping import Held, Keeping, Role
 from nonlin.torch._compiling.members import Member
 from nonlin.torch._compiling.options import Options
 from nonlin.torch._compiling.partition import Group, partition
 from nonlin.torch._compiling.peaks import Ceiling
-from nonlin.torch._compiling.rounding import is_whole, rounded
-from nonlin.torch._compiling.running import Runner, runner_of
+from nonlin.torch._compiling.profit import AMPLE, is_small, kernel_for, whole_of
+from nonlin.torch._compiling.running import Runner
 from nonlin.torch._compiling.storages import Storage, Storages
-from nonlin.torch._compiling.stretches import stretch_of
 
 _DEEPEST = 3  # recipes that have to run, one after another, for one tensor
-_AMPLE = 4  # times the smallest stretch. A recipe, or a lone call that autograd records, costs about that much more.
-_SMALL = "its tensors are too small for a kernel to pay"
-_ALONE = "it stands alone, and PyTorch's own kernel is as fast"
 _HIGHER = "fused, it would take more memory at the step's peak"
 _ROUNDS = 8  # of taking groups out to lower the peak, after which a graph is left as it is
-# Alone, a call pays only if PyTorch takes several passes for it, or is slow to compute it.
-_SLOW_ALONE = frozenset({
-    "batch_norm", "celu", "dropout", "elu", "gelu", "group_norm", "hardsigmoid", "hardswish", "instance_norm",
-    "layer_norm", "log_sigmoid", "log_softmax", "logsumexp", "mish", "normalize", "prelu", "rms_norm", "selu",
-    "silu", "softmax", "softmin", "softplus", "softsign", "tanh", "tanhshrink",
-})  # fmt: skip
 # They copy one tensor, so running them again costs little.
-_COPIES = frozenset({"to", "pad", "reshape", "flatten", "contiguous", "clone", "repeat", "repeat_interleave", "roll"})
+COPIES = frozenset({"to", "pad", "reshape", "flatten", "contiguous", "clone", "repeat", "repeat_interleave", "roll"})
 # Whatever their arguments' strides, they give new memory, and keep none of it.
-_PRODUCTS = frozenset({
+PRODUCTS = frozenset({
     "addmm", "baddbmm", "bmm", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d",
     "linear", "matmul", "mm",
 })  # fmt: skip
@@ -129,13 +116,13 @@ class _Planner:
         self._note(Left(node, reason, may_save and any(each in self._depths and each.is_kept for each in read)), call)
 
     def _is_worth_repeating(self, node: Node) -> bool:
-        if not (self._options.recompute and nodes.name(node) in _COPIES and nodes.is_understood(node)):
+        if not (self._options.recompute and nodes.name(node) in COPIES and nodes.is_understood(node)):
             return False
         source, *others = [arg for arg in node.all_input_nodes if nodes.tensor(arg) is not None]
         if others or self._storages.is_view(node) or nodes.value(node).device != nodes.value(source).device:
             return False
         own, read = self._storages[node], self._storages[source]
-        if not (own.is_kept and own.is_private()) or _is_small(node, _AMPLE) or self._depth([source]) >= _DEEPEST:
+        if not (own.is_kept and own.is_private()) or is_small(node, AMPLE) or self._depth([source]) >= _DEEPEST:
             return False
         is_smaller = nodes.nbytes(read.nodes[0]) <= 0.75 * nodes.nbytes(node)
         return self._may_keep(read, ()) and (is_smaller or self._is_free(read, [node]))
@@ -143,30 +130,17 @@ class _Planner:
     def _fuse(self, group: Group) -> str | None:
         """Or else say why not."""
         inputs, outputs = group.inputs, group.outputs
-        whole = next(each for each in (*group.members, *inputs) if is_whole(each, group))
-        if reason := self._unprofitable(group, whole):
-            return reason
-        stretch = stretch_of(group.members, inputs, outputs, rounded(group, self._members))
-        may_repeat = self._options.recompute and self._depth(inputs) < _DEEPEST and not _is_small(whole, _AMPLE)
+        may_repeat = self._options.recompute and self._depth(inputs) < _DEEPEST and not is_small(whole_of(group), AMPLE)
         keeping = Keeping(
             tuple(self._as_input(each, group.members) for each in inputs),
             tuple(self._as_output(each, group.members, may_repeat) for each in outputs),
             may_repeat,
             tuple(k for k, each in enumerate(inputs) if self._is_spent(each, group)),
         )
-        examples = [_example(each) for each in (whole, *inputs)]
-        order = tuple(shapes.axis_order(examples[0], len(examples[0].shape)))
-        wrt = tuple(k for k, each in enumerate(inputs, 1) if getattr(nodes.value(each), "requires_grad", False))
-        try:
-            runner = runner_of(stretch, keeping, [each.shape for each in examples], order, self._options.is_high)
-            kept = runner.kept(wrt) if any(map(is_recorded, outputs)) else None
-        except (TypeError, ValueError) as error:
-            return f"one kernel cannot hold these calls: {str(error).partition(': ')[2] or error}"
-        saving = self._eager_bytes(group, keeping) - kept.size * nodes.elements(whole) if kept else 0
-        if saving < -nodes.nbytes(whole) / 8:
-            return "fused, it would keep more for the backward pass"
-        if saving < nodes.nbytes(whole) / 2 and (reason := self._no_faster(group, whole, has_backward=bool(kept))):
-            return reason
+        found = kernel_for(group, self._members, keeping, self._eager_bytes(group, keeping), self._options.is_high)
+        if isinstance(found, str):
+            return found
+        runner, kept, examples = found
         call = Call(group.members, inputs, outputs, is_kernel=True)
         if kept is not None:
             call = self._with_kept(call, kept, examples)
@@ -183,21 +157,6 @@ class _Planner:
         size = sum(each.size * each.dtype.size for each in hidden)
         return call._replace(kept=kept, hidden=size, repeated=repeated, sources=kept)
 
-    def _unprofitable(self, group: Group, whole: Node) -> str | None:
-        if not group.outputs:
-            return "nothing reads its result"
-        if _is_small(whole):
-            return _SMALL
-        return _ALONE if all(self._members[each].is_free for each in group.members) else None
-
-    def _no_faster(self, group: Group, whole: Node, *, has_backward: bool) -> str | None:
-        first, *others = [each for each in group.members if not self._members[each].is_free]
-        if others or (name := nodes.name(first)).startswith("nonlin."):
-            return None
-        if not (name in _SLOW_ALONE or (name == "mul" and len(self._storages.behind(group.inputs)) > 1)):
-            return _ALONE
-        return _SMALL if has_backward and _is_small(whole, _AMPLE) else None
-
     def _as_input(self, node: Node, members: Sequence[Node]) -> Role:
         if nodes.tensor(node) is None:
             return Role.FREE
@@ -210,7 +169,7 @@ class _Planner:
         """Whether it is the whole of a new tensor, which only this group reads, and only through this node."""
         if nodes.tensor(node) is None or not (storage := self._storages[node]).is_private(group.members):
             return False
-        is_new = nodes.name(storage.nodes[0]) in _PRODUCTS and nodes.nbytes(storage.nodes[0]) == nodes.nbytes(node)
+        is_new = nodes.name(storage.nodes[0]) in PRODUCTS and nodes.nbytes(storage.nodes[0]) == nodes.nbytes(node)
         is_alone = self._storages.behind(group.inputs).count(storage) == 1
         own = {*group.members, *(each for each in storage.nodes if self._storages.is_view(each))}
         return is_new and is_alone and all(own.issuperset(each.users) for each in storage.nodes)
@@ -236,15 +195,3 @@ class _Planner:
         own = {storages[each]: each for each in group.members}.values()
         visible = [each for each in (*group.inputs, *own) if each not in free and storages[each].is_kept]
         return sum(map(nodes.nbytes, visible)) + sum(storages.hidden[each] for each in group.members)
-
-
-def _is_small(node: Node, times: int = 1) -> bool:
-    """In every call. A size that is a symbol may be large in the next."""
-    return all(isinstance(size, int) for size in nodes.shape(node)) and nodes.elements(node) < times * running.SMALLEST
-
-
-def _example(node: Node) -> Operand:
-    """Its sizes and strides in the call that is being compiled."""
-    if not isinstance(x := nodes.value(node), torch.Tensor):
-        return NUMBER
-    return Operand(DTYPES[x.dtype], tuple(map(nodes.hint, x.shape)), tuple(map(nodes.hint, x.stride())))

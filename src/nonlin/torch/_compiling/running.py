@@ -120,7 +120,7 @@ class Runner:
         laid_out = [layout.dense(each.dtype, each.shape, order) for each, order in zip(results, orders, strict=False)]
         lines = Lines([*site.names, *site.addresses])
         anchors = [ANCHOR] * bool(kept and kept.anchored)
-        spent = [k + 1 for k in self._roles.spent if not (held and k in held.inputs)]
+        spent = [k + 1 for k in self._roles.spent if not (held and k in held.inputs | held.copied)]
         if (names := add_kernel(lines, forward, args, args, anchors, laid_out, spent)) is None:
             return None
         # As PyTorch writes running statistics: with no new version, and before a checkpoint can stop the call.

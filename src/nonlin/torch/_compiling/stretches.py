@@ -9,14 +9,13 @@ from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import fx
 from torch.fx import Node
 
 from nonlin._definition.compiling import activation_behind
 from nonlin._definition.effects import with_updates
 from nonlin._definition.formula import RUNTIME, Formula, Variant
 from nonlin._definition.inlining import channel_uses
+from nonlin._frontends.shortcuts import Lines, listed
 from nonlin._frontends.torch.library import DTYPES
 from nonlin._ir import primitives
 from nonlin._ir.expr import Expr, FormulaError, condition, real
@@ -85,6 +84,15 @@ def _thawed(given: Any, values: Sequence[Any]) -> Any:
     return kind(_thawed(each, values) for each in parts)
 
 
+def _source(given: Any, lines: Lines) -> str:
+    if isinstance(given, Slot | _Literal):
+        return f"v{given.number}" if isinstance(given, Slot) else lines.name(given.value)
+    kind, *parts = given
+    if kind is dict:
+        return f"{{{listed(f'{lines.name(name)}: {_source(each, lines)}' for name, each in parts)}}}"
+    return f"{lines.name(kind)}(({listed(_source(each, lines) for each in parts)}))"
+
+
 def _slots(given: Any) -> list[int]:
     if isinstance(given, Slot):
         return [given.number]
@@ -150,13 +158,18 @@ class Stretch:
 
     @cached_property
     def original(self) -> Callable[..., tuple[Any, ...]]:
-        graph = fx.Graph()
-        values = [graph.placeholder(f"v{number}") for number in range(len(self.kinds))]
-        for target, args, kwargs in (step.original for step in self.steps):
-            kind = "call_method" if isinstance(target, str) else "call_function"
-            values.append(graph.create_node(kind, target, _thawed(args, values), _thawed(kwargs, values)))
-        graph.output(tuple(values[number] for number in self.outputs))
-        return fx.GraphModule(torch.nn.Module(), graph).forward
+        """It holds the functions themselves, where a GraphModule would look up their names."""
+        lines, numbered = (
+            Lines(f"v{number}" for number in range(len(self.kinds))),
+            [*enumerate(self.steps, len(self.kinds))],
+        )
+        last = {slot: number for number, step in numbered for slot in _slots(step.original[1:])}
+        for number, (target, (_, *args), (_, *keywords)) in ((number, step.original) for number, step in numbered):
+            given = [*(_source(each, lines) for each in args), *(f"{k}={_source(each, lines)}" for k, each in keywords)]
+            called = f"{given.pop(0)}.{target}" if isinstance(target, str) else lines.name(target)
+            lines.add(f"v{number} = {called}({listed(given)})")
+            lines.add(*(f"del v{slot}" for slot, at in last.items() if at == number and slot not in self.outputs))
+        return lines.returning(f"({listed(f'v{number}' for number in self.outputs)})")
 
     @cached_property
     def overwritten(self) -> frozenset[int]:

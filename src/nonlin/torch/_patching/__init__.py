@@ -1,11 +1,13 @@
-"""`patch`: find out what each module computes, and run that in one kernel.
+"""`patch`: run each module's own code, and fuse its calls as they come.
 
-tracing      runs a forward on symbols, under the watch of purity, and notes the attributes that it read
-algebra      multiplies the traced arithmetic out, so that two spellings of a function compare equal
-forms        the functions to look for, and the kernel for each
-recognition  puts these together: a program, or the reason why there is none
-program      replays the trace with the kernel in it
-classes      the subclasses whose forward runs a program, and how they pickle
+walk          `patch` and `unpatch`, with a `survey` of each module for the `report`, and the user's `registry`
+binding       the methods that a patched module gets, by its `state`, and how they pickle
+bytecode      a function as steps, if all its instructions are on a list
+interpreting  runs those steps
+deferring     puts off the calls of the operation table, for as long as all that runs is `understood`
+probing       what one such call gives and saves
+fusing        the waiting calls as one of the backend's stretches
+watching      the same saved tensors, whether or not a hook or a mode sees the original calls
 """
 
 from nonlin.torch._patching.registry import register

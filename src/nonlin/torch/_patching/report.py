@@ -10,12 +10,12 @@ from typing import NamedTuple
 class Entry(NamedTuple):
     name: str  # as `named_modules` gives it
     kind: str  # the module's class
-    detail: str  # the kernel that it now runs, or why it was skipped
+    detail: str  # the calls of each kernel that it now runs, or why it was skipped
 
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """The modules that were replaced, and those that look like an activation or a gated MLP but were skipped."""
+    """The modules that were replaced, and those with an activation that was not reached."""
 
     replaced: tuple[Entry, ...]
     skipped: tuple[Entry, ...]

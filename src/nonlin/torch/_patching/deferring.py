@@ -1,0 +1,379 @@
+"""One call of a patched module. Its own code runs, each time, so nothing is assumed of what it reads.
+
+Only a call of the operation table is put off, until its result is needed or something runs that is not understood.
+By then the calls that follow it have joined it, and one kernel does them all.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
+from functools import partial
+from types import MethodType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from nonlin._frontends.torch import private
+from nonlin._frontends.torch.context import PLAIN_TYPES, is_plain
+from nonlin._functions import dropout
+from nonlin.torch import _recompute
+from nonlin.torch._patching import state, understood
+from nonlin.torch._patching.bytecode import NULL, Code
+from nonlin.torch._patching.fusing import Fused, Waiting, chain_to, fused, is_large
+from nonlin.torch._patching.interpreting import Interpreter, Keywords
+from nonlin.torch._patching.probing import Form, form_of, is_in_table, probed
+from nonlin.torch._patching.watching import Shield
+from nonlin.torch._recipes import SHUT, Ledger
+
+_MOST_NUMBERS = 4  # choices of floats at one call that are compiled in; further ones are passed to a general kernel
+_PROPERTIES = {"dtype": 0, "shape": 1, "device": 3, "requires_grad": 4}  # places in a Form
+_SIZES = frozenset({Tensor.size, Tensor.dim, Tensor.numel})
+_NO_TENSORS = understood.CONSTANTS | understood.ITERATORS | {float}
+_BINDERS = MethodType, partial
+# A child is inlined if it has no effects, so that this can be given up halfway, or is a batch norm, whose are known.
+_PURE, _BATCH_NORM = object(), object()
+_unseen: Any = private.modes.unseen_by_functions if private.modes else nullcontext
+
+
+class _NotInlined(BaseException):
+    """A child does more than call the operation table. Nothing of that has been done yet."""
+
+
+class Run(Interpreter):
+    """With `is_watched` the original calls run too, at once. With `defers` off, only they do."""
+
+    def __init__(self, *, own_dropout: bool, defers: bool, is_watched: bool) -> None:
+        super().__init__()
+        self._own_dropout, self._defers, self._is_watched = own_dropout, defers, is_watched
+        self._shield = Shield()
+        self._is_waiting = False  # some call may be
+        self._child: object = None  # the kind that is being inlined
+        self._is_rehearsal = False  # that child will be called too
+        self._updating: list[Waiting] = []  # batch norms, which have to run even if nothing reads them
+        self.launches = self.kernels = 0
+
+    def result(self, function: Any, args: Sequence[Any], kwargs: Keywords) -> Any:
+        try:
+            (y,) = self._real([self.call(function, args, kwargs)])
+            self._update(())
+            return y
+        finally:
+            self._shield.close()
+
+    def _is_careful(self) -> bool:
+        return self._is_waiting or self._child is _PURE or self._is_rehearsal
+
+    def truth(self, value: Any) -> bool:
+        return value if type(value) is bool else bool(self.call(bool, [value], {}))
+
+    def attribute(self, owner: Any, name: str) -> Any:
+        if type(owner) is Waiting:
+            if owner.value is None and (name in _PROPERTIES or name == "ndim"):
+                return len(owner.call.result.shape) if name == "ndim" else owner.call.result[_PROPERTIES[name]]
+            (owner,) = self._real([owner])
+        if self._is_careful() and not understood.is_stored(owner, name):
+            self._settle(())
+        return getattr(owner, name)
+
+    def method(self, owner: Any, name: str) -> tuple[Any, Any]:
+        if (type(owner) is Waiting or type(owner) in PLAIN_TYPES) and (found := understood.tensor_method(owner, name)):
+            return found, owner
+        return self.attribute(owner, name), NULL
+
+    def call(self, function: Any, args: Sequence[Any], kwargs: Keywords) -> Any:
+        if type(function) in _BINDERS:
+            function, args, kwargs = understood.unbound(function, args, kwargs)
+        given = [*args, *kwargs.values()] if kwargs else args
+        if is_in_table(function):
+            with _unseen():
+                is_worthwhile = any(map(is_large, given))
+                if is_worthwhile and function in _SIZES and type(args[0]) is Waiting and args[0].value is None:
+                    return function(torch.empty(args[0].call.result.shape, device="meta"), *args[1:], **kwargs)
+            if is_worthwhile and function is functional.dropout and self._own_dropout and _draws(*args, **kwargs):
+                function = _dropout
+            elif is_worthwhile and self._defers and (y := self._put_off(function, given, (*kwargs,))) is not None:
+                return y
+        elif isinstance(function, nn.Module):
+            return self._module(function, args, kwargs, given)
+        elif function is operator.is_ and (args[0] is None or args[1] is None):
+            return args[0] is args[1]
+        elif function is iter and type(args[0]) is nn.Sequential:
+            return self.call(nn.Sequential.__iter__, args, kwargs)
+        elif self._child is _BATCH_NORM and function is Tensor.add_:  # it counts its batches
+            return args[0] if self._is_rehearsal else function(*args)
+        if type(code := understood.code_of(function)) is Code and (frame := self.frame(function, code, args, kwargs)):
+            del args, kwargs, given
+            return self.run(frame)
+        (function, *given) = self._real([function, *given])
+        args, kwargs = given[: len(args)], dict(zip(kwargs, given[len(args) :], strict=True))
+        if self._is_careful() and not understood.is_pure(function, args, kwargs):
+            self._settle(())
+        elif self._updating and not all(type(each) in _NO_TENSORS or each is NULL for each in given):
+            self._update(())
+        return function(*args, **kwargs)
+
+    def _put_off(self, function: Any, given: Sequence[Any], keywords: tuple[str, ...]) -> Any:
+        """What stands for the result. None if no kernel can make this call."""
+        with _unseen():
+            if (found := _described(given, self._varies(given))) is None:
+                return None
+            items, operands = found
+            device = next(each.device.type for each in items if type(each) is Form)
+            if device not in ("cpu", "cuda"):
+                return None
+            modes = torch.is_grad_enabled(), torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+            call = probed((function, *_behind(function, given)), items, keywords, modes)
+        if call is None or (call.member is None and self._is_watched):
+            return None
+        if call.member is None:
+            return operands[0]
+        if call.writes and not self._is_spent(operands):
+            if not call.result.requires_grad:
+                return None
+            self._settle(operands)
+            return self._launch(Waiting(call, self._real(operands)))
+        if self._updating and not _statistics(self._updating).isdisjoint(_places(operands)):
+            self._update(operands)
+        if call.updates and self._child is not _BATCH_NORM:
+            self._settle(operands)
+            return self._launch(Waiting(call, self._real(operands)))
+        y, self._is_waiting = Waiting(call, operands), True
+        self._updating += [y] * bool(call.updates)
+        is_seen = self._is_watched or any(type(each) is Waiting and each.seen is not None for each in operands)
+        if is_seen and not self._is_rehearsal:
+            self._shield.seen(y)
+        return y
+
+    def _is_spent(self, operands: Sequence[Any]) -> bool:
+        """Whether nothing else can read the first, so that overwriting it is like making a new tensor."""
+        return type(x := operands[0]) is Waiting and not any(
+            x in chain_to(each).members for each in self._waiting(operands[1:])
+        )
+
+    def _varies(self, given: Sequence[Any]) -> bool:
+        """Whether this call's floats have been others too often. The answer for any choice of them never changes."""
+        if not self.frames or not (numbers := tuple([each for each in given if isinstance(each, float)])):
+            return False
+        if len(known := self.frames[-1].code.numbers[self.frames[-1].position - 1]) < _MOST_NUMBERS:
+            known.add(numbers)
+        return numbers not in known
+
+    def _module(self, module: nn.Module, args: Sequence[Any], kwargs: Keywords, given: Sequence[Any]) -> Any:
+        if self._child is _PURE:
+            raise _NotInlined
+        with _unseen():
+            may_inline = self._defers and _may_inline(module) and any(map(is_large, given))
+        if may_inline:
+            if understood.is_batch_norm(module):
+                self._real(given)
+                self._settle(())
+            if not private.has_hooks(module):
+                if (y := self._inlined(module, args, kwargs)) is not NULL:
+                    return y
+            elif is_saving_watched() and (y := self._hooked(module, args, kwargs, given)) is not NULL:
+                return y
+        given = self._real(given)
+        for each in self._waiting(()):
+            if each.value is None:
+                self._outlast(module, each)
+        self._update(())
+        return module(*given[: len(args)], **dict(zip(kwargs, given[len(args) :], strict=True)))
+
+    def _inlined(self, module: nn.Module, args: Sequence[Any], kwargs: Keywords, *, is_rehearsal: bool = False) -> Any:
+        outer = self._child, self._is_rehearsal
+        self._child, self._is_rehearsal = _BATCH_NORM if understood.is_batch_norm(module) else _PURE, is_rehearsal
+        try:
+            return self.call(type(module).forward, [module, *args], kwargs)
+        except _NotInlined:
+            return NULL
+        finally:
+            self._child, self._is_rehearsal = outer
+
+    def _hooked(self, module: nn.Module, args: Sequence[Any], kwargs: Keywords, given: Sequence[Any]) -> Any:
+        """The child is inlined as ever, and called as well."""
+        shield = self._shield
+        if (y := self._inlined(module, args, kwargs, is_rehearsal=True)) is NULL:
+            return NULL
+        self._updating = [each for each in self._updating if each is not y]
+        for each in (*self._waiting(given), *self._updating):  # before a hook can change what they read
+            shield.seen(each)
+        seen = shield.run(module, *map(shield.seen, args), **{name: shield.seen(x) for name, x in kwargs.items()})
+        is_new = type(y) is Waiting and y.value is None and not any(y is each for each in given)
+        if not (is_new and type(seen) is Tensor and is_plain(seen)):
+            return seen
+        if form_of(seen)._replace(strides=()) != y.call.result._replace(strides=()):
+            return seen
+        y.seen = seen
+        return y
+
+    def _outlast(self, module: nn.Module, waiting: Waiting) -> None:
+        """An activation may wait for the second tensor of a gate. Its inputs are copied if the module might write."""
+        members, inputs, _ = chain_to(waiting)
+        large = [x for x in inputs if isinstance(x, Tensor) and 2 * x.numel() >= waiting.call.result.shape.numel()]
+        if len(large) != 1 or any(each.call.updates for each in members):
+            self._force(waiting, ())
+        elif waiting.seen is None and not understood.writes_nothing(module):
+            with _unseen():
+                copies = {id(x): x.clone() for x in inputs if isinstance(x, Tensor)}
+            for each in members:
+                operands = (x.value if type(x) is Waiting and x.value is not None else x for x in each.operands)
+                each.operands = [copies.get(id(x), x) for x in operands]
+
+    def _waiting(self, more: Iterable[Any]) -> list[Waiting]:
+        """Those whose results may yet be read."""
+        values = (*self.live(), *more) if self._is_waiting else ()
+        return [*dict.fromkeys(each for each in values if type(each) is Waiting and each.value is None)]
+
+    def _settle(self, held: Sequence[Any]) -> None:
+        """Before anything that may have effects."""
+        if self._child is _PURE or self._is_rehearsal:
+            raise _NotInlined
+        self._real(self._waiting(held))
+        self._update(())
+        self._is_waiting = False
+
+    def _update(self, held: Sequence[Any]) -> None:
+        while self._updating:
+            self._force(self._updating[-1], held)
+
+    def _real(self, values: Sequence[Any]) -> list[Any]:
+        return [self._force(each, values) if type(each) is Waiting else each for each in values]
+
+    def _force(self, last: Waiting, held: Sequence[Any]) -> Tensor:
+        """A result that may be read again gets a kernel of its own, since its gradient may be asked for. So does a
+        batch norm that another call is waiting for too, since it must run once."""
+        if last.value is not None:
+            return last.value
+        if others := [each for each in self._waiting(held) if each is not last]:
+            shared = {each for other in others for each in chain_to(other).members if each.call.updates}
+            for each in chain_to(last).members[:-1]:
+                if (each in others or each in shared) and each.value is None:
+                    self._launch(each)
+        y = self._launch(last)
+        for frame in self.frames:  # a spent one would hold its operands
+            for name, value in [*frame.variables.items()]:
+                if type(value) is Waiting and value.value is None and name not in frame.code.live[frame.position]:
+                    del frame.variables[name]
+        return y
+
+    def _launch(self, last: Waiting) -> Tensor:
+        block = _recompute.current()
+        while True:
+            members, inputs, wiring = chain_to(last)
+            is_watched = self._is_watched or any(each.seen is not None for each in members)
+            writes = last.call.writes and len(members) == 1
+            with _unseen():
+                recipes = tuple(map(block.has_recipe, inputs)) if block else None
+                is_spent = writes and not is_watched and private.is_writable_view(inputs[0]) is False
+                if not isinstance(found := fused(wiring, recipes, is_spent), int):
+                    break
+            self._launch(members[found])
+        inputs = [inputs[k] for k in found.order]
+        if is_watched:
+            y = self._beside_the_kernel(last, found, inputs, block.ledger if block else Ledger())
+        elif not found.is_kernel:
+            (y,) = found.run(*inputs)
+        else:  # a ledger takes masks safely through the hooks further out
+            with _unseen(), Ledger() if not block and is_saving_watched() else SHUT:
+                (y,) = found.run(*inputs)
+                y = _written(inputs[0], y, block) if writes and y is not inputs[0] else y
+        last.value, last.operands, last.seen = y, [], None
+        self._updating = [each for each in self._updating if each not in members]
+        self.launches, self.kernels = self.launches + 1, self.kernels + found.is_kernel
+        return y
+
+    def _beside_the_kernel(self, last: Waiting, found: Fused, inputs: list[Any], ledger: Ledger) -> Tensor:
+        with ledger:
+            with _unseen(), private.modes.unseen_by_dispatch() if private.modes else nullcontext():
+                spared = found.updated | ({0} if last.call.writes and not found.is_kernel else set())
+                (unused,) = found.run(*(x.clone() if k in spared else x for k, x in enumerate(inputs)))
+            y: Tensor = unused if unused is inputs[0] else self._shield.seen(last)
+            self._shield.hand_over(ledger, unused, y)
+        return y
+
+
+def is_saving_watched() -> bool:
+    """Whether there may be saved-tensor hooks."""
+    return torch.is_grad_enabled() and (private.saving.hooks is None or private.saving.hooks() is not None)
+
+
+def _may_inline(module: nn.Module) -> bool:
+    is_fused = state.FUSED in state.features_of(module) and state.is_ours(vars(module).get("forward"), module)
+    is_plain_call = understood.only_runs_forward(module) and type(module) not in state.REGISTERED
+    return is_fused and is_plain_call and not private.children(module)
+
+
+def _described(given: Sequence[Any], varies: bool) -> tuple[tuple[Any, ...], list[Any]] | None:
+    """The arguments as `probed` takes them, and the operands among them."""
+    items, operands = list[Any](), list[Any]()
+    for each in given:
+        value: Any = each.value if type(each) is Waiting and each.value is not None else each
+        if (kind := type(value)) is Waiting or (
+            kind in PLAIN_TYPES and value.layout is torch.strided and not value.is_nested
+        ):
+            items.append(value.call.result if kind is Waiting else form_of(value))
+            operands.append(value)
+        elif kind is float or kind is np.float64:
+            is_operand = varies and value not in (0, 1)  # at which a call may do less
+            items.append(None if is_operand else (float, float(value), value.hex()))
+            operands += [float(value)] * is_operand
+        elif kind in understood.CONSTANTS:
+            items.append((kind, value))
+        elif kind in (tuple, list, torch.Size) and all(type(size) is int for size in value):
+            items.append((kind, tuple(value)))
+        else:
+            return None
+    return tuple(items), operands
+
+
+def _places(values: Iterable[Any]) -> set[int]:
+    with _unseen():
+        return {each.untyped_storage().data_ptr() for each in values if isinstance(each, Tensor)}
+
+
+def _statistics(updating: Iterable[Waiting]) -> set[int]:
+    return _places(each.operands[k] for each in updating for k in each.call.updates)
+
+
+def _behind(function: Any, given: Sequence[Any]) -> tuple[Any, ...]:
+    """The method of Tensor that an operator leads to."""
+    if getattr(function, "__module__", None) != operator.add.__module__:
+        return ()
+    is_reflected = not (type(given[0]) is Waiting or isinstance(given[0], Tensor))
+    name = function.__name__.strip("_")
+    return (getattr(Tensor, f"__r{name}__" if is_reflected else f"__{name}__", function),)
+
+
+def _draws(input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False) -> bool:
+    is_float = type(input) is Waiting or (type(input) in PLAIN_TYPES and input.is_floating_point())
+    return is_float and training is True and isinstance(p, float) and 0 < p < 1
+
+
+def _dropout(input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False) -> Any:
+    """It draws alike whoever is watching, and with or without gradients, as a checkpoint's two runs have to."""
+    return dropout(input, p, training, bool(inplace))
+
+
+class _Overwritten(torch.autograd.Function):
+    """Tells autograd that x now is y, which has been computed in its memory."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, y: Tensor) -> Tensor:
+        ctx.mark_dirty(x)
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[None, Tensor]:
+        return None, g
+
+
+def _written(x: Tensor, y: Tensor, block: _recompute.Recomputing | None) -> Tensor:
+    x = _Overwritten.apply(x, y) if x.data_ptr() == y.data_ptr() else x.copy_(y)
+    if block and block.ledger.recomputed(y):
+        block.ledger.add(torch.as_tensor, [y], x)
+    return x
