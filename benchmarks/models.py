@@ -33,14 +33,14 @@ MIB = 2**20
 BACKENDS = {"backend": "nonlin", "inductor": "inductor"}
 
 
-def prepare(task: Task, variant: str) -> dict[str, Callable[[], None]]:
+def prepare(task: Task, variant: str, *, dropout: bool = True) -> dict[str, Callable[[], None]]:
     run: Any = task.model.train()
     if variant in BACKENDS:
         run = torch.compile(run, backend=BACKENDS[variant])
     elif variant != "eager":
         from nonlin.torch import patch  # here, so that the first step pays for the import
 
-        patch(run, recompute=variant == "recompute", dropout=variant == "recompute")
+        patch(run, recompute=variant == "recompute", dropout=dropout and variant == "recompute")
 
     def step() -> None:
         if not task.model.training:

@@ -2,7 +2,7 @@
 
     python examples/finetune_distilgpt2.py [--text corpus.txt] [--steps 20] [--output folder] [--compile]
 
-The only line that concerns nonlin is the call of `patch`, or with --compile that of `compile`, which also fuses norms,
+The only line that concerns nonlin is the call of `patch`, or with --compile that of `compile`, which also fuses
 residual sums and dropout. The saved model loads without nonlin.
 """
 

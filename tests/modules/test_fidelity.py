@@ -1,6 +1,7 @@
 """A patched module does what the original does, whatever changes around it and whoever is watching."""
 
 import copy
+import dataclasses
 import functools
 import types
 from contextlib import contextmanager, nullcontext
@@ -235,6 +236,7 @@ def test_a_hook_can_change_an_inlined_childs_result(hook, outer):
         assert_same(module, twin, X, **CLOSE)
 
 
+@pytest.mark.skipif(private.modes is None, reason="the fallback refuses them")
 def test_hooks_that_round_what_is_saved():
     twin, _ = patched_copy(module := nn.ReLU6())
     with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.half, torch.Tensor.float):
@@ -302,3 +304,88 @@ def test_small_tensors_are_left_to_pytorch(monkeypatch):
     monkeypatch.undo()
     twin, _ = patched_copy(mlp(split), recompute=True)
     assert [kernels_in(twin(torch.ones(rows, 8))) for rows in (1023, 1024)] == [0, 1]
+
+
+def test_another_call_between_a_checkpoints_runs():
+    twin, _ = patched_copy(module := leaf(lambda self, x, g=None: x if g is None else x.tanh() * g))
+    x, g = X.clone().requires_grad_(), X.T.clone().requires_grad_()
+    y = checkpoint(twin, x, g, use_reentrant=False)
+    twin(x)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x), torch.autograd.grad(module(x, g).sum(), x))
+
+
+def freeze(module, _):
+    module.eval()
+
+
+@pytest.mark.parametrize("norm", [lambda: nn.BatchNorm1d(8), nn.LazyBatchNorm1d], ids=["frozen", "lazy"])
+def test_a_hook_that_changes_a_child_under_a_checkpoint(norm):
+    def found(is_patched):
+        torch.manual_seed(0)
+        model, x = nn.Sequential(nn.Linear(8, 8), norm(), nn.SiLU(), nn.Linear(8, 8)), X.clone().requires_grad_()
+        model[1].register_forward_pre_hook(freeze)
+        if is_patched:
+            nt.patch(model)
+        return gradients(checkpoint(model, x, use_reentrant=False).square().sum(), model, x)
+
+    torch.testing.assert_close(found(True), found(False), rtol=1e-4, atol=1e-4)
+
+
+def with_gradients_again(self, x):
+    gate, up = F.silu(x), self.act(x)
+    torch.set_grad_enabled(True)
+    return gate * up
+
+
+def test_a_child_that_turns_gradients_off():
+    module = mlp(with_gradients_again, leaf(lambda _, x: (torch.set_grad_enabled(False), x + 1)[1]))
+    assert_same(module, patched_copy(module)[0], X, **CLOSE)
+
+
+def test_a_batch_norm_has_run_if_what_follows_raises():
+    twin, _ = patched_copy(module := mlp(lambda self, x: self.act(x).tanh() * self.missing, nn.BatchNorm1d(8)))
+    for each in (module, twin):
+        with pytest.raises(AttributeError):
+            each(X)
+    torch.testing.assert_close([*twin.buffers()], [*module.buffers()])
+
+
+def frozen_encoder(self, x):
+    h = self.act(self.a(x))[None]
+    with torch.no_grad():
+        return self.encoder(h, src_key_padding_mask=torch.arange(8)[None] > 4)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_an_encoder_keeps_its_fast_path():
+    module = mlp(frozen_encoder)
+    module.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1).eval()
+    torch.testing.assert_close(patched_copy(module, recompute=True)[0](X), expected := module(X), **CLOSE)
+    assert not expected[0, 5:].any()
+
+
+@dataclasses.dataclass(frozen=True)
+class Unhashable:
+    gains: list
+
+    def __call__(self, x):
+        return x * self.gains[0]
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        staticmethod(lambda x, beta=1.0: F.silu(beta * x)),
+        torch.tanh,
+        eval("lambda self, x: x.tanh() * x", {}),
+        lambda self, x, scale=Unhashable([2.0]): x.tanh() * scale(x),
+    ],
+)
+def test_unusual_callables(forward):
+    assert_same(module := leaf(forward), patched_copy(module, recompute=True)[0], X, **CLOSE)
+
+
+@pytest.mark.filterwarnings("ignore:.*quantiz")
+def test_a_quantized_tensor():
+    x = torch.quantize_per_tensor(X, 0.1, 64, torch.quint8)
+    assert patched_copy(nn.Hardtanh())[0](x).equal(F.hardtanh(x))

@@ -21,7 +21,7 @@ import nonlin.torch as nt
 pytestmark = pytest.mark.usefixtures("any_size")
 
 X = 4 * torch.randn(2, 8, 8, generator=torch.Generator().manual_seed(0))
-NO_KERNEL = {"MultiheadAttention", "GLU", "linear"}
+NO_KERNEL = {"MultiheadAttention", "linear"}
 # Alone, PyTorch's call is about a copy and keeps no more than a kernel would. Random slopes stay PyTorch's.
 AS_CHEAP = {"ReLU", "Sigmoid", "RReLU", "relu", "sigmoid"}
 

@@ -104,7 +104,7 @@ def kernels_in(y):
         if node is not None and node not in seen:
             seen.add(node)
             waiting += [each for each, _ in node.next_functions]
-    return sum(getattr(getattr(node, "_forward_cls", None), "__module__", "").startswith("nonlin") for node in seen)
+    return sum(getattr(getattr(node, "_forward_cls", None), "__name__", "").startswith("nonlin") for node in seen)
 
 
 def saved_bytes(module, run):

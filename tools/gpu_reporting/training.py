@@ -10,6 +10,7 @@ import torch
 
 from gpu_reporting import Figures, Item, Results, Section, Settings, device, table
 from nonlin._cli.bench import timing
+from nonlin.torch._compiling import running
 
 _VARIANTS = ("eager", "patched", "recompute")
 # Of all gradients together, relative to their norm. Eager rounds each intermediate to the dtype, and a model's kinks
@@ -26,6 +27,7 @@ class Model(NamedTuple):
     tiny: dict[str, int]  # which need the same kernels, or nearly
 
 
+_SMALLEST = running.SMALLEST
 _TINY_LANGUAGE = {"width": 128, "layers": 1, "batch": 1, "length": 8}
 _MODELS = {
     "llama": Model(
@@ -66,12 +68,13 @@ def _variants(name: str, settings: Settings, *, tiny: bool) -> dict[str, tuple[A
 
     transformers.logging.set_verbosity_error()
     model = _MODELS[name]
+    running.SMALLEST = 2 if tiny else _SMALLEST  # or a tiny model would be left to PyTorch
     torch.manual_seed(0)
     with torch.device(settings.device):
         task = getattr(models_zoo, name)(**(model.tiny if tiny else model.sizes))
     task.model.to(settings.device, getattr(torch, model.dtype))
     tasks = {variant: task._replace(model=copy.deepcopy(task.model)) for variant in _VARIANTS}
-    return {variant: (each, models.prepare(each, variant)["step"]) for variant, each in tasks.items()}
+    return {variant: (each, models.prepare(each, variant, dropout=False)["step"]) for variant, each in tasks.items()}
 
 
 def _loss_and_gradient(task: Any) -> tuple[float, torch.Tensor]:

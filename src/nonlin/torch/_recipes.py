@@ -91,7 +91,7 @@ class _Delegated(Saved):
         if self._unpacked is not None:
             return self._unpacked.unpack()
         tensor = self._hooks[1](self._packed)
-        if self._is_mask and tensor.dtype is not torch.uint8 and self._keeps_bytes(tensor.device):
+        if self._is_mask and tensor.dtype is not torch.uint8 and _outer_hooks and self._keeps_bytes(tensor.device):
             tensor = tensor.to(torch.uint8)
         if self._is_shared:  # a checkpoint gives each tensor out only once
             self._unpacked = Kept(tensor)

@@ -136,6 +136,20 @@ def current() -> Recomputing | None:
     return observer if type(observer := OBSERVER.get()) is Recomputing and observer.acts() else None
 
 
+@contextmanager
+def aside() -> Iterator[None]:
+    """Without the block's mode, if that is the only one."""
+    modes = _MODES.watching() if _MODES else []
+    if not (len(modes) == 1 and type(mode := modes[0]) is Recomputing):
+        yield
+        return
+    mode.__exit__(None, None, None)
+    try:
+        yield
+    finally:
+        mode.__enter__()
+
+
 def begin() -> Recomputing | None:
     """None within a block that acts already."""
     return None if OBSERVER.get() and current() else Recomputing()

@@ -642,6 +642,11 @@ def children() -> Callable[[nn.Module], Mapping[str, nn.Module | None]]:
     return operator.attrgetter("_modules")
 
 
+# Attributes of a module that matter only for as long as PyTorch has them.
+CALLS = "_call_impl", "_compiled_call_impl"  # with one of its own, a call may do more than run the hooks and forward
+REPLICATE = "_replicate_for_data_parallel"
+
+
 def _holds_hooks(module: nn.Module) -> bool:
     """Whatever they are called, hooks are kept in the dictionaries that a new module has for them."""
     spaces = vars(module), vars(sys.modules[nn.Module.__module__])

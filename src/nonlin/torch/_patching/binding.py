@@ -31,8 +31,9 @@ from nonlin.torch._patching.state import (
 )
 
 _MOST_CASES = 256
-# By a module's id, the inputs for which its one call is as well left to PyTorch, as a lone relu is.
-_left: dict[int, tuple[set[Any], object]] = {}
+# By a module's id and its kinds of input, whether its one call is left to PyTorch, as a lone relu is. The first answer
+# stands, so that a checkpoint's two runs agree.
+_left: dict[int, tuple[dict[Any, bool], object]] = {}
 
 
 @private.never_compiled
@@ -55,29 +56,29 @@ def _fused(module: nn.Module, cls: type[nn.Module], name: str, args: Any, kwargs
     if not defers and DROPOUT not in features:
         return method(module, *args, **kwargs)
     run = Run(own_dropout=DROPOUT in features, defers=defers, is_watched=is_watched)
-    if private.children(module) or not args or type(x := args[0]) is not Tensor or x.is_nested or DROPOUT in features:
+    is_simple = len(args) == 1 and not (kwargs or private.children(module) or DROPOUT in features)
+    if not is_simple or type(x := args[0]) is not Tensor or x.is_nested:
         return run.result(method, [module, *args], kwargs)
     block = _recompute.current()
-    case = x.shape, x.dtype, x.requires_grad and torch.is_grad_enabled(), module.training, block and block.has_recipe(x)
-    if case in _left.get(id(module), ((), None))[0]:
+    is_recorded, has_recipe = x.requires_grad and torch.is_grad_enabled(), block and block.has_recipe(x)
+    cases, case = _cases_of(module), (x.shape, x.dtype, x.device, is_recorded, module.training, has_recipe)
+    if cases.get(case):
         return method(module, *args, **kwargs)
     y = run.result(method, [module, *args], kwargs)
-    if run.launches <= 1 and not run.kernels:
-        if len(cases := _cases_of(module)) >= _MOST_CASES:
-            cases.clear()
-        cases.add(case)
+    if len(cases) < _MOST_CASES:
+        cases.setdefault(case, run.launches <= 1 and not run.kernels)
     return y
 
 
-def _cases_of(module: nn.Module) -> set[Any]:
+def _cases_of(module: nn.Module) -> dict[Any, bool]:
     if id(module) not in _left:
-        _left[id(module)] = set(), weakref.ref(module, functools.partial(_left.pop, id(module)))
+        _left[id(module)] = {}, weakref.ref(module, functools.partial(_left.pop, id(module)))
     return _left[id(module)][0]
 
 
 def _fusing(cls: type[nn.Module], name: str) -> Callable[..., Any]:
     """A small model has only a fraction of a microsecond to spare, so the way to the original is short."""
-    is_lone = getattr(cls, name).__module__.startswith(nn.modules.__name__) and not issubclass(cls, nn.Dropout)
+    is_lone = str(getattr(cls, name).__module__).startswith(nn.modules.__name__) and not issubclass(cls, nn.Dropout)
     times, sizes, fused, registered = AMPLE if is_lone else 1, running, _fused, REGISTERED
     is_compiling, kind, tensor, first = torch.compiler.is_dynamo_compiling, type, Tensor, _first_tensor
     read, length, integer = getattr, len, int
@@ -119,6 +120,19 @@ def _recomputing(inner: Callable[..., Any] | None) -> Callable[..., Any]:
     return forward
 
 
+def _with_fast_path(inner: Callable[..., Any]) -> Callable[..., Any]:
+    """In evaluation PyTorch's encoder gives zeros for padding, but only if it finds no mode."""
+    is_compiling, aside = torch.compiler.is_dynamo_compiling, _recompute.aside
+
+    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if self.training or is_compiling():
+            return inner(self, *args, **kwargs)
+        with aside():
+            return inner(self, *args, **kwargs)
+
+    return forward
+
+
 def _disguised(function: Any, original: Any) -> Any:
     """Libraries read a forward's signature, and TorchScript compiles its source against its globals, so these functions
     use none of their own. Dynamo limits how often it compiles one code object, so each class has a copy."""
@@ -143,7 +157,7 @@ def _reduce(self: nn.Module, protocol: SupportsIndex) -> Any:
 
 def _replicate(self: nn.Module) -> nn.Module:
     """DataParallel copies a module's attributes, and with them methods that are bound to the original."""
-    replica: nn.Module = type(self)._replicate_for_data_parallel(self)
+    replica: nn.Module = getattr(type(self), private.REPLICATE)(self)
     replica.__dict__ = _without_ours(self, vars(replica))
     bind(replica, features_of(self))
     return replica
@@ -160,8 +174,10 @@ def _functions(cls: Any, name: str | None, is_recomputing: bool) -> dict[str, An
     made = {name: _fusing(cls, name)} if name else {}
     if is_recomputing:
         made["forward"] = _recomputing(made.get("forward"))
+        if issubclass(cls, nn.TransformerEncoder):
+            made["forward"] = _with_fast_path(made["forward"])
     made = {name: _disguised(each, getattr(cls, name)) for name, each in made.items()}
-    made |= {"__reduce_ex__": _reduce, "_replicate_for_data_parallel": _replicate}
+    made |= {"__reduce_ex__": _reduce, private.REPLICATE: _replicate}
     for each in made.values():
         setattr(each, FEATURES, each)
     return made

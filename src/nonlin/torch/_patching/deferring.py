@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from nonlin._activations import glu
 from nonlin._frontends.torch import private
 from nonlin._frontends.torch.context import PLAIN_TYPES, is_plain
 from nonlin._functions import dropout
@@ -62,6 +63,9 @@ class Run(Interpreter):
             (y,) = self._real([self.call(function, args, kwargs)])
             self._update(())
             return y
+        except Exception:
+            self._update(())
+            raise
         finally:
             self._shield.close()
 
@@ -96,6 +100,8 @@ class Run(Interpreter):
                     return function(torch.empty(args[0].call.result.shape, device="meta"), *args[1:], **kwargs)
             if is_worthwhile and function is functional.dropout and self._own_dropout and _draws(*args, **kwargs):
                 function = _dropout
+            elif is_worthwhile and function is functional.glu and self._defers and not self._is_watched:
+                function, self.kernels = _glu, self.kernels + 1
             elif is_worthwhile and self._defers and (y := self._put_off(function, given, (*kwargs,))) is not None:
                 return y
         elif isinstance(function, nn.Module):
@@ -143,7 +149,7 @@ class Run(Interpreter):
             self._settle(operands)
             return self._launch(Waiting(call, self._real(operands)))
         y, self._is_waiting = Waiting(call, operands), True
-        self._updating += [y] * bool(call.updates)
+        self._updating += [y] if call.updates and not self._is_rehearsal else []
         is_seen = self._is_watched or any(type(each) is Waiting and each.seen is not None for each in operands)
         if is_seen and not self._is_rehearsal:
             self._shield.seen(y)
@@ -182,7 +188,12 @@ class Run(Interpreter):
             if each.value is None:
                 self._outlast(module, each)
         self._update(())
-        return module(*given[: len(args)], **dict(zip(kwargs, given[len(args) :], strict=True)))
+        had_gradients = torch.is_grad_enabled()
+        y = module(*given[: len(args)], **dict(zip(kwargs, given[len(args) :], strict=True)))
+        if torch.is_grad_enabled() is not had_gradients:
+            with torch.set_grad_enabled(had_gradients):
+                self._settle(())
+        return y
 
     def _inlined(self, module: nn.Module, args: Sequence[Any], kwargs: Keywords, *, is_rehearsal: bool = False) -> Any:
         outer = self._child, self._is_rehearsal
@@ -199,10 +210,12 @@ class Run(Interpreter):
         shield = self._shield
         if (y := self._inlined(module, args, kwargs, is_rehearsal=True)) is NULL:
             return NULL
-        self._updating = [each for each in self._updating if each is not y]
         for each in (*self._waiting(given), *self._updating):  # before a hook can change what they read
             shield.seen(each)
+        before = dict(vars(module))
         seen = shield.run(module, *map(shield.seen, args), **{name: shield.seen(x) for name, x in kwargs.items()})
+        if any(before.get(name, NULL) is not each for name, each in vars(module).items()):
+            y = self._inlined(module, args, kwargs, is_rehearsal=True)  # as a checkpoint's second run will find it
         is_new = type(y) is Waiting and y.value is None and not any(y is each for each in given)
         if not (is_new and type(seen) is Tensor and is_plain(seen)):
             return seen
@@ -279,7 +292,10 @@ class Run(Interpreter):
         elif not found.is_kernel:
             (y,) = found.run(*inputs)
         else:  # a ledger takes masks safely through the hooks further out
-            with _unseen(), Ledger() if not block and is_saving_watched() else SHUT:
+            with (
+                _unseen(),
+                Ledger() if not block and private.modes and private.saving.hooks and is_saving_watched() else SHUT,
+            ):
                 (y,) = found.run(*inputs)
                 y = _written(inputs[0], y, block) if writes and y is not inputs[0] else y
         last.value, last.operands, last.seen = y, [], None
@@ -356,7 +372,13 @@ def _draws(input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False)
 
 def _dropout(input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False) -> Any:
     """It draws alike whoever is watching, and with or without gradients, as a checkpoint's two runs have to."""
-    return dropout(input, p, training, bool(inplace))
+    return (dropout if is_large(input) else functional.dropout)(input, p, training, bool(inplace))
+
+
+def _glu(input: Any, dim: Any = -1) -> Any:
+    """No stretch takes a tensor apart."""
+    is_usual = is_plain(input) and input.is_floating_point() and -input.ndim <= dim < input.ndim
+    return (glu if is_usual and input.shape[dim] % 2 == 0 else functional.glu)(input, dim)
 
 
 class _Overwritten(torch.autograd.Function):
@@ -375,5 +397,5 @@ class _Overwritten(torch.autograd.Function):
 def _written(x: Tensor, y: Tensor, block: _recompute.Recomputing | None) -> Tensor:
     x = _Overwritten.apply(x, y) if x.data_ptr() == y.data_ptr() else x.copy_(y)
     if block and block.ledger.recomputed(y):
-        block.ledger.add(torch.as_tensor, [y], x)
+        block.ledger.add(lambda y: y, [y], x)
     return x

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import operator
 import os
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, WrapperDescriptorType
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +19,8 @@ from nonlin.torch._compiling import nodes
 from nonlin.torch._compiling.members import Member, taken_alone
 from nonlin.torch._compiling.stretches import Slot
 
+_BUILT_IN = frozenset({BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType})
+FUNCTIONS = _BUILT_IN | {FunctionType}  # any other callable may be anyone's, and have no hash
 _LAYOUT_ALONE = frozenset({"contiguous", "clone"})  # a waiting call's strides are only a guess
 
 
@@ -90,7 +92,7 @@ def _node(graph: fx.Graph, function: Any, args: Any, keywords: Any, operands: An
 def is_genuine(function: Any) -> bool:
     """False for a wrapper that someone has put in the place of PyTorch's function."""
     if (code := getattr(function, "__code__", None)) is None:
-        return type(function) in (type(operator.add), type(Tensor.add), type(Tensor.__len__.__get__))
+        return type(function) in _BUILT_IN
     return bool(code.co_filename.startswith(os.path.dirname(torch.__file__) + os.sep))
 
 
@@ -139,6 +141,8 @@ def probed(functions: tuple[Any, ...], items: tuple[Any, ...], keywords: tuple[s
         return None
     if len({each.device for each in tensors}) > 1 or not all(each.shape.numel() for each in tensors):
         return None
+    if not all(each.dtype.is_floating_point or each.dtype is torch.bool for each in tensors):
+        return None
     graph = fx.Graph()
     inputs = [placeholder(graph, each) for each in forms]
     if _draws(function, node := _node(graph, function, args, keywords, inputs, tensors[0])):
@@ -174,4 +178,4 @@ def _draws(function: Any, node: fx.Node) -> bool:
 
 
 def is_in_table(function: Any) -> bool:
-    return type(function).__hash__ is not None and torch_entry(function) is not None
+    return type(function) in FUNCTIONS and torch_entry(function) is not None

@@ -23,7 +23,7 @@ from nonlin.torch._patching.probing import is_in_table
 _MOST_ROUTES, _MOST_TURNS, _DEEPEST = 32, 5000, 8
 _BACKEND = 'torch.compile(model, backend="nonlin")'
 _ACTIVATIONS = {*catalog()}
-_LAYOUTS = re.compile(r"chunk|unbind|unsqueeze|expand_as|contiguous|clone|detach|glu")  # `glu` takes a tensor apart
+_LAYOUTS = re.compile(r"chunk|unbind|unsqueeze|expand_as|contiguous|clone|detach")
 _CASTS = re.compile(r"to|type|type_as|float|double|half|bfloat16|bool")
 _LINEAR = re.compile(r"add|sub|mul|div|truediv|neg|sum|mean|eq|ne|lt|le|gt|ge|and|or|invert|where|masked_fill|.*_like")
 _ON_CONTAINERS: tuple[Any, ...] = (tuple, operator.getitem, *bytecode.HELPERS)
@@ -54,7 +54,7 @@ class Verdict(NamedTuple):
 class _Survey(Interpreter):
     def __init__(self, module: nn.Module, is_fused: Callable[[nn.Module], bool]) -> None:
         super().__init__()
-        self._modules, self._is_fused = [module], is_fused
+        self._path, self._is_fused = [module], is_fused
         self.chains: list[frozenset[_Call]] = []
         self.missed: list[str] = []
         self.foreign: list[str] = []  # what PyTorch is asked for beside the table
@@ -95,7 +95,7 @@ class _Survey(Interpreter):
         """Nothing is read that would run code, as a parametrized weight does."""
         if type(owner) is _Tensor:
             return _Tensor(is_weight=owner.is_weight) if name in ("T", "mT", "data") else _UNKNOWN
-        if owner is _UNKNOWN or name == "training":
+        if owner is _UNKNOWN or (name == "training" and len(self._path) == 1):
             return _UNKNOWN
         if not understood.is_stored(owner, name):
             found = inspect.getattr_static(owner, name, _UNKNOWN)
@@ -132,7 +132,7 @@ class _Survey(Interpreter):
         if type(code := understood.code_of(function)) is bytecode.Code and len(self.frames) < _DEEPEST:
             if frame := self.frame(function, code, args, kwargs):
                 return self.run(frame)
-        elif isinstance(code, str) and (names := sorted({*mentions(function, self._modules[-1])})):
+        elif isinstance(code, str) and (names := sorted({*mentions(function, self._path[-1])})):
             self.missed.append(f"{names[0]} is in {function.__name__}, which has {code}; {_BACKEND} reaches it")
         if (
             tensors
@@ -142,29 +142,28 @@ class _Survey(Interpreter):
             self.foreign.append(f"nonlin has no kernel for {function.__name__}; `register` takes a formula for it")
         if not tensors and _is_known(given) and understood.is_pure(function, args, kwargs):
             return _attempted(function, args, kwargs)
-        is_test = function in (operator.is_, isinstance, len, bool, hasattr)
+        is_test = any(function is each for each in (operator.is_, isinstance, len, bool, hasattr))
         return _Tensor(is_weight=all(each.is_weight for each in tensors)) if tensors and not is_test else _UNKNOWN
 
     def _table(self, function: Any, tensors: Sequence[_Tensor]) -> Any:
         name, is_weight = function.__name__.strip("_").removeprefix("special_"), all(x.is_weight for x in tensors)
-        self.has_dropout |= function is functional.dropout and len(self._modules) == 1
+        self.has_dropout |= function is functional.dropout and len(self._path) == 1
         if name in ("size", "numel"):
             return _UNKNOWN
         if is_weight or _LAYOUTS.fullmatch(name) or function is functional.dropout:
-            self.foreign += ["it halves a tensor, for which nonlin.torch.GLU has a kernel"] * (name == "glu")
             return _Tensor(is_weight=is_weight)
-        own = _Call((self._turns, *(frame.position for frame in self.frames)), name, self._modules[-1])
-        self.chains.append(calls := frozenset({own}).union(*(each.calls for each in tensors)))
-        return _Tensor(calls)
+        own = _Call((self._turns, *(frame.position for frame in self.frames)), name, self._path[-1])
+        self.chains.append(calls := frozenset({own}).union(*(each.calls for each in tensors if name != "glu")))
+        return _Tensor() if name == "glu" else _Tensor(calls)
 
     def _child(self, module: nn.Module, args: Sequence[Any], kwargs: Keywords) -> Any:
-        if len(self._modules) > 1 or next(module.children(), None) is not None or not self._is_fused(module):
+        if len(self._path) > 1 or next(module.children(), None) is not None or not self._is_fused(module):
             return _Tensor()
-        self._modules.append(module)
+        self._path.append(module)
         try:
             y = self.call(type(module).forward, [module, *args], kwargs)
         finally:
-            self._modules.pop()
+            self._path.pop()
         is_updating = type(y) is _Tensor and any(re.match("batch|instance", each.name) for each in y.calls)
         return y if type(y) is _Tensor and (understood.is_batch_norm(module) or not is_updating) else _Tensor()
 

@@ -18,7 +18,7 @@ from nonlin._frontends.torch.context import PLAIN_TYPES
 from nonlin.torch._compiling import nodes
 from nonlin.torch._patching import bytecode
 from nonlin.torch._patching.interpreting import Keywords
-from nonlin.torch._patching.probing import is_genuine
+from nonlin.torch._patching.probing import FUNCTIONS, is_genuine
 
 CONSTANTS = frozenset({type(None), bool, int, str, torch.dtype, torch.device})
 _INERT = CONSTANTS | PLAIN_TYPES | {float, np.float64, torch.Size, type(...), type}
@@ -42,7 +42,7 @@ def is_inert(value: Any) -> bool:
 
 
 def is_pure(function: Any, args: Any, kwargs: Keywords) -> bool:
-    if type(function).__hash__ is None:
+    if type(function) not in (*FUNCTIONS, type, np.ufunc):
         return False
     if type(function) is BuiltinFunctionType and function.__qualname__ == "dict.values":
         return True
@@ -88,7 +88,7 @@ def code_of(function: Any) -> bytecode.Code | str | None:
 
 def only_runs_forward(module: nn.Module) -> bool:
     """Hooks aside."""
-    return type(module).__call__ is _CALL and vars(module).keys().isdisjoint(("_compiled_call_impl", "_call_impl"))
+    return type(module).__call__ is _CALL and vars(module).keys().isdisjoint(private.CALLS)
 
 
 def writes_nothing(module: nn.Module) -> bool:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator
 from functools import cache
 
 from torch import fx, jit, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from nonlin.torch._options import WithOptions
 from nonlin.torch._patching.binding import bind
@@ -31,7 +33,9 @@ def patch(model: nn.Module, *, recompute: bool = False, dropout: bool = False) -
         if type(module) in REGISTERED:
             fault = _obstacle(module, "forward") or disagreement(module)
             return Verdict(None if fault else "as registered", fault, False)
-        found = surveyed(module, name := method_of(type(module)), lambda child: bool(verdict(child).fused))
+        if not _is_method(module, name := method_of(type(module))):
+            return Verdict(None, None, False)
+        found = surveyed(module, name, lambda child: bool(verdict(child).fused))
         if found.has_dropout and (dropout or DROPOUT in features_of(module)):
             found = found._replace(fused="; ".join(filter(None, (found.fused, "dropout"))))
         obstacle = _obstacle(module, name)
@@ -43,7 +47,8 @@ def patch(model: nn.Module, *, recompute: bool = False, dropout: bool = False) -
         replaced += [Entry(name, type(module).__name__, fused)] if fused else []
         skipped += [Entry(name, type(module).__name__, missed)] if missed else []
         added[module] |= {FUSED, *[DROPOUT] * (dropout and has_dropout)} if fused else set()
-    for name, module in _entry_points("", model) if recompute else ():
+    encoders = [pair for pair in model.named_modules() if isinstance(pair[1], nn.TransformerEncoder)]
+    for name, module in dict([*_entry_points("", model), *encoders]).items() if recompute else ():
         if obstacle := _obstacle(module, "forward"):
             skipped.append(Entry(name, type(module).__name__, f"no recompute: {obstacle}"))
         else:
@@ -65,10 +70,18 @@ def _check(function: str, model: nn.Module) -> None:
         raise TypeError(f"{function}: model must be a torch.nn.Module, got {type(model).__name__}")
 
 
+def _is_method(module: nn.Module, name: str) -> bool:
+    return inspect.isfunction(inspect.getattr_static(type(module), name))
+
+
 def _obstacle(module: nn.Module, name: str) -> str | None:
     """Why a method of its own would have no effect on this module, or would break it."""
     if isinstance(module, jit.ScriptModule | fx.GraphModule):
         return "it is a TorchScript or fx module; patch the model before converting it"
+    if not _is_method(module, name):
+        return f"its {name} is no ordinary method"
+    if isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():
+        return "it is lazy; patch the model after its first call"
     if name in vars(module) and not (features_of(module) or is_ours(vars(module)[name], module)):
         return f"its {name} is set on the instance; patch the model before that is done"
     return None
