@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-import nonlin
+import nonlin.torch
 
 WIDTH = 256
 
@@ -84,8 +84,26 @@ def fsdp2():
     check(whole, lambda model, backend: torch.compile(whole(model), backend=backend), (80, 81))
 
 
+def patched_fsdp2():
+    """The norm's weights are freed before the next layer's backward pass wants its result again."""
+    mesh, counts = init_device_mesh("cpu", (2,)), (200, 200, 201)
+
+    def wrap(model):
+        for part in (model.parts[1][1], model.parts[1][3], *model.parts[:3], model):
+            fully_shard(part, mesh=mesh)
+        return model
+
+    def patched(model):
+        nonlin.torch.patch(model, recompute=True)
+        return wrap(model)
+
+    found, kernels = kernels_run(trained, patched, counts)
+    assert_close(found, trained(wrap, counts), rtol=1e-4, atol=1e-5)
+    assert len(kernels) >= 2 * len(counts), kernels
+
+
 @pytest.mark.long
-@pytest.mark.parametrize("kind", ["ddp", "fsdp2"])
+@pytest.mark.parametrize("kind", ["ddp", "fsdp2", "patched_fsdp2"])
 def test_two_processes_train_as_they_do_in_eager(kind, tmp_path):
     paths = [str(Path(nonlin.__file__).parents[1]), str(Path(__file__).parents[1])]
     environment = os.environ | {

@@ -350,6 +350,17 @@ def test_a_batch_norm_has_run_if_what_follows_raises():
     torch.testing.assert_close([*twin.buffers()], [*module.buffers()])
 
 
+def pooled_gate(self, x):
+    h = self.act(x)
+    return h * h.tanh().mean(1)
+
+
+def test_a_batch_norm_runs_once_if_what_follows_takes_two_kernels():
+    twin, _ = patched_copy(module := mlp(pooled_gate, nn.BatchNorm1d(8)))
+    assert_same(module, twin, X, **CLOSE)
+    torch.testing.assert_close([*twin.buffers()], [*module.buffers()])
+
+
 def frozen_encoder(self, x):
     h = self.act(self.a(x))[None]
     with torch.no_grad():

@@ -154,6 +154,18 @@ def test_a_copy_is_patched_and_independent(duplicate):
     assert kernels_in(loss_of(twin)) == 7
 
 
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, reloaded])
+def test_a_copy_draws_from_the_same_stream(duplicate):
+    def dropped(module):
+        torch.manual_seed(0)
+        return module(torch.ones(256))
+
+    expected = dropped(module := nn.Dropout())
+    nt.patch(module, dropout=True)
+    assert torch.equal(dropped(duplicate(module)), dropped(module))
+    assert not torch.equal(dropped(module), expected)
+
+
 @pytest.mark.parametrize("duplicate", [copy.copy, lambda module: module._replicate_for_data_parallel()])
 def test_a_shallow_copy_reads_its_own_attributes(duplicate):
     nt.patch(module := nn.LeakyReLU(0.5), recompute=True)

@@ -6,6 +6,7 @@ bytecode      a function as steps, if all its instructions are on a list
 interpreting  runs those steps
 deferring     puts off the calls of the operation table, for as long as all that runs is `understood`
 probing       what one such call gives and saves
+launching     runs the calls that were put off, once a result is needed
 fusing        the waiting calls as one of the backend's stretches
 watching      the same saved tensors, whether or not a hook or a mode sees the original calls
 """

@@ -17,8 +17,9 @@ from nonlin._frontends.torch.context import may_have_tangents
 from nonlin.torch import _recompute
 from nonlin.torch._compiling import running
 from nonlin.torch._compiling.profit import AMPLE
-from nonlin.torch._patching.deferring import Run, is_saving_watched
+from nonlin.torch._patching.deferring import Run
 from nonlin.torch._patching.interpreting import Keywords
+from nonlin.torch._patching.launching import is_saving_watched
 from nonlin.torch._patching.state import (
     DROPOUT,
     FEATURES,

@@ -7,8 +7,7 @@ By then the calls that follow it have joined it, and one kernel does them all.
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
+from collections.abc import Sequence
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -22,14 +21,12 @@ from nonlin._activations import glu
 from nonlin._frontends.torch import private
 from nonlin._frontends.torch.context import PLAIN_TYPES, is_plain
 from nonlin._functions import dropout
-from nonlin.torch import _recompute
 from nonlin.torch._patching import state, understood
 from nonlin.torch._patching.bytecode import NULL, Code
-from nonlin.torch._patching.fusing import Fused, Waiting, chain_to, fused, is_large
-from nonlin.torch._patching.interpreting import Interpreter, Keywords
+from nonlin.torch._patching.fusing import Waiting, chain_to, is_large
+from nonlin.torch._patching.interpreting import Keywords
+from nonlin.torch._patching.launching import Launcher, is_saving_watched, unseen
 from nonlin.torch._patching.probing import Form, form_of, is_in_table, probed
-from nonlin.torch._patching.watching import Shield
-from nonlin.torch._recipes import SHUT, Ledger
 
 _MOST_NUMBERS = 4  # choices of floats at one call that are compiled in; further ones are passed to a general kernel
 _PROPERTIES = {"dtype": 0, "shape": 1, "device": 3, "requires_grad": 4}  # places in a Form
@@ -38,25 +35,20 @@ _NO_TENSORS = understood.CONSTANTS | understood.ITERATORS | {float}
 _BINDERS = MethodType, partial
 # A child is inlined if it has no effects, so that this can be given up halfway, or is a batch norm, whose are known.
 _PURE, _BATCH_NORM = object(), object()
-_unseen: Any = private.modes.unseen_by_functions if private.modes else nullcontext
 
 
 class _NotInlined(BaseException):
     """A child does more than call the operation table. Nothing of that has been done yet."""
 
 
-class Run(Interpreter):
+class Run(Launcher):
     """With `is_watched` the original calls run too, at once. With `defers` off, only they do."""
 
     def __init__(self, *, own_dropout: bool, defers: bool, is_watched: bool) -> None:
-        super().__init__()
-        self._own_dropout, self._defers, self._is_watched = own_dropout, defers, is_watched
-        self._shield = Shield()
-        self._is_waiting = False  # some call may be
+        super().__init__(is_watched=is_watched)
+        self._own_dropout, self._defers = own_dropout, defers
         self._child: object = None  # the kind that is being inlined
         self._is_rehearsal = False  # that child will be called too
-        self._updating: list[Waiting] = []  # batch norms, which have to run even if nothing reads them
-        self.launches = self.kernels = 0
 
     def result(self, function: Any, args: Sequence[Any], kwargs: Keywords) -> Any:
         try:
@@ -94,7 +86,7 @@ class Run(Interpreter):
             function, args, kwargs = understood.unbound(function, args, kwargs)
         given = [*args, *kwargs.values()] if kwargs else args
         if is_in_table(function):
-            with _unseen():
+            with unseen():
                 is_worthwhile = any(map(is_large, given))
                 if is_worthwhile and function in _SIZES and type(args[0]) is Waiting and args[0].value is None:
                     return function(torch.empty(args[0].call.result.shape, device="meta"), *args[1:], **kwargs)
@@ -125,7 +117,7 @@ class Run(Interpreter):
 
     def _put_off(self, function: Any, given: Sequence[Any], keywords: tuple[str, ...]) -> Any:
         """What stands for the result. None if no kernel can make this call."""
-        with _unseen():
+        with unseen():
             if (found := _described(given, self._varies(given))) is None:
                 return None
             items, operands = found
@@ -143,7 +135,7 @@ class Run(Interpreter):
                 return None
             self._settle(operands)
             return self._launch(Waiting(call, self._real(operands)))
-        if self._updating and not _statistics(self._updating).isdisjoint(_places(operands)):
+        if self._reads_statistics(operands):
             self._update(operands)
         if call.updates and self._child is not _BATCH_NORM:
             self._settle(operands)
@@ -172,7 +164,7 @@ class Run(Interpreter):
     def _module(self, module: nn.Module, args: Sequence[Any], kwargs: Keywords, given: Sequence[Any]) -> Any:
         if self._child is _PURE:
             raise _NotInlined
-        with _unseen():
+        with unseen():
             may_inline = self._defers and _may_inline(module) and any(map(is_large, given))
         if may_inline:
             if understood.is_batch_norm(module):
@@ -231,91 +223,16 @@ class Run(Interpreter):
         if len(large) != 1 or any(each.call.updates for each in members):
             self._force(waiting, ())
         elif waiting.seen is None and not understood.writes_nothing(module):
-            with _unseen():
+            with unseen():
                 copies = {id(x): x.clone() for x in inputs if isinstance(x, Tensor)}
             for each in members:
                 operands = (x.value if type(x) is Waiting and x.value is not None else x for x in each.operands)
                 each.operands = [copies.get(id(x), x) for x in operands]
 
-    def _waiting(self, more: Iterable[Any]) -> list[Waiting]:
-        """Those whose results may yet be read."""
-        values = (*self.live(), *more) if self._is_waiting else ()
-        return [*dict.fromkeys(each for each in values if type(each) is Waiting and each.value is None)]
-
     def _settle(self, held: Sequence[Any]) -> None:
-        """Before anything that may have effects."""
         if self._child is _PURE or self._is_rehearsal:
             raise _NotInlined
-        self._real(self._waiting(held))
-        self._update(())
-        self._is_waiting = False
-
-    def _update(self, held: Sequence[Any]) -> None:
-        while self._updating:
-            self._force(self._updating[-1], held)
-
-    def _real(self, values: Sequence[Any]) -> list[Any]:
-        return [self._force(each, values) if type(each) is Waiting else each for each in values]
-
-    def _force(self, last: Waiting, held: Sequence[Any]) -> Tensor:
-        """A result that may be read again gets a kernel of its own, since its gradient may be asked for. So does a
-        batch norm that another call is waiting for too, since it must run once."""
-        if last.value is not None:
-            return last.value
-        if others := [each for each in self._waiting(held) if each is not last]:
-            shared = {each for other in others for each in chain_to(other).members if each.call.updates}
-            for each in chain_to(last).members[:-1]:
-                if (each in others or each in shared) and each.value is None:
-                    self._launch(each)
-        y = self._launch(last)
-        for frame in self.frames:  # a spent one would hold its operands
-            for name, value in [*frame.variables.items()]:
-                if type(value) is Waiting and value.value is None and name not in frame.code.live[frame.position]:
-                    del frame.variables[name]
-        return y
-
-    def _launch(self, last: Waiting) -> Tensor:
-        block = _recompute.current()
-        while True:
-            members, inputs, wiring = chain_to(last)
-            is_watched = self._is_watched or any(each.seen is not None for each in members)
-            writes = last.call.writes and len(members) == 1
-            with _unseen():
-                recipes = tuple(map(block.has_recipe, inputs)) if block else None
-                is_spent = writes and not is_watched and private.is_writable_view(inputs[0]) is False
-                if not isinstance(found := fused(wiring, recipes, is_spent), int):
-                    break
-            self._launch(members[found])
-        inputs = [inputs[k] for k in found.order]
-        if is_watched:
-            y = self._beside_the_kernel(last, found, inputs, block.ledger if block else Ledger())
-        elif not found.is_kernel:
-            (y,) = found.run(*inputs)
-        else:  # a ledger takes masks safely through the hooks further out
-            with (
-                _unseen(),
-                Ledger() if not block and private.modes and private.saving.hooks and is_saving_watched() else SHUT,
-            ):
-                (y,) = found.run(*inputs)
-                y = _written(inputs[0], y, block) if writes and y is not inputs[0] else y
-        last.value, last.operands, last.seen = y, [], None
-        self._updating = [each for each in self._updating if each not in members]
-        self.launches, self.kernels = self.launches + 1, self.kernels + found.is_kernel
-        return y
-
-    def _beside_the_kernel(self, last: Waiting, found: Fused, inputs: list[Any], ledger: Ledger) -> Tensor:
-        with ledger:
-            with _unseen(), private.modes.unseen_by_dispatch() if private.modes else nullcontext():
-                spared = found.updated | ({0} if last.call.writes and not found.is_kernel else set())
-                (unused,) = found.run(*(x.clone() if k in spared else x for k, x in enumerate(inputs)))
-            y: Tensor = unused if unused is inputs[0] else self._shield.seen(last)
-            self._shield.hand_over(ledger, unused, y)
-        return y
-
-
-def is_saving_watched() -> bool:
-    """Whether there may be saved-tensor hooks."""
-    return torch.is_grad_enabled() and (private.saving.hooks is None or private.saving.hooks() is not None)
+        super()._settle(held)
 
 
 def _may_inline(module: nn.Module) -> bool:
@@ -347,15 +264,6 @@ def _described(given: Sequence[Any], varies: bool) -> tuple[tuple[Any, ...], lis
     return tuple(items), operands
 
 
-def _places(values: Iterable[Any]) -> set[int]:
-    with _unseen():
-        return {each.untyped_storage().data_ptr() for each in values if isinstance(each, Tensor)}
-
-
-def _statistics(updating: Iterable[Waiting]) -> set[int]:
-    return _places(each.operands[k] for each in updating for k in each.call.updates)
-
-
 def _behind(function: Any, given: Sequence[Any]) -> tuple[Any, ...]:
     """The method of Tensor that an operator leads to."""
     if getattr(function, "__module__", None) != operator.add.__module__:
@@ -379,23 +287,3 @@ def _glu(input: Any, dim: Any = -1) -> Any:
     """No stretch takes a tensor apart."""
     is_usual = is_plain(input) and input.is_floating_point() and -input.ndim <= dim < input.ndim
     return (glu if is_usual and input.shape[dim] % 2 == 0 else functional.glu)(input, dim)
-
-
-class _Overwritten(torch.autograd.Function):
-    """Tells autograd that x now is y, which has been computed in its memory."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, y: Tensor) -> Tensor:
-        ctx.mark_dirty(x)
-        return x
-
-    @staticmethod
-    def backward(ctx: Any, g: Tensor) -> tuple[None, Tensor]:
-        return None, g
-
-
-def _written(x: Tensor, y: Tensor, block: _recompute.Recomputing | None) -> Tensor:
-    x = _Overwritten.apply(x, y) if x.data_ptr() == y.data_ptr() else x.copy_(y)
-    if block and block.ledger.recomputed(y):
-        block.ledger.add(lambda y: y, [y], x)
-    return x
