@@ -146,11 +146,29 @@ def test_each_gradient_is_summed_to_its_own_shape(place, shapes, order):
         np.testing.assert_allclose(place.get(got), expected, rtol=1e-11, atol=1e-12)
 
 
-def test_a_transposed_operand_in_tiles(place):
+def test_a_transposed_operand_beside_a_sum(place):
     x, g, alpha = draw((2, 64, 96)), draw((2, 96, 64), seed=1).transpose(0, 2, 1), draw((64, 1), seed=2)
     dx, dalpha = map(place.get, nonlin.elu.grad(*map(place.put, (g, x, alpha)), wrt=("x", "alpha")))
     assert same_bits(dx, plainly(nonlin.elu.grad, g, x, alpha))
     np.testing.assert_allclose(dalpha, (g * np.expm1(np.minimum(x, 0.0))).sum((0, 2))[:, None], atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.float16, np.float32, np.float64])
+def test_panels_of_any_shape(dtype):
+    """Both ways, with rows and columns left over, across tasks, and backwards."""
+    for rows, columns in [(8, 32), (9, 33), (67, 47), (130, 531), (1001, 300)]:
+        x = (20 * draw((2, rows, columns))).astype(dtype)
+        turned, expected = np.ascontiguousarray(x.swapaxes(1, 2)).swapaxes(1, 2), np.maximum(x, 0) + 0
+        assert same_bits(nonlin.relu(turned, out=np.ones_like(x)), expected)
+        assert same_bits(nonlin.relu(x[..., ::-1].copy(), out=np.ones_like(turned)[..., ::-1]), expected[..., ::-1])
+        assert same_bits(nonlin.hardtanh(x, turned, turned), x)
+
+
+@pytest.mark.parametrize("shape", [(40, 32), (75, 288), (64, 50)], ids=str)
+def test_a_transposed_gradient_beside_a_mask(shape):
+    torch = pytest.importorskip("torch")
+    x, g = torch.from_numpy(draw(shape)).requires_grad_(), torch.from_numpy(draw(shape[::-1], seed=1)).T
+    assert torch.equal(torch.autograd.grad(nonlin.relu(x, save="mask"), x, g)[0], g * (x > 0))
 
 
 @pytest.mark.parametrize("shape", [(400_001,), (3, 150_000), (700, 1, 600)], ids=str)

@@ -25,7 +25,6 @@ from nonlin._kernels.dtypes import BFLOAT16, BOOL, FLOAT32, MASK, NUMBER
 from nonlin._kernels.program import LONG, Program
 
 _FEW_RESULTS = 4  # a tile of more has too few registers
-_TILE_OF_A_ROW = 32  # elements; rows are often short, and would lie mostly outside a wider one
 
 Values = dict[Expr, Value]
 
@@ -36,19 +35,19 @@ def operations(roots: Sequence[Expr], known: Container[Expr] = ()) -> list[Expr]
     return [expr for expr in order if expr.op not in INPUTS and expr not in known]
 
 
-def _vectors_per_tile(program: Program, target: Target, rows: bool) -> int:
+def _vectors_per_tile(program: Program, target: Target, row_tile: int) -> int:
     """Enough independent chains to cover the latency of a polynomial; fewer for long or wide programs, which spill."""
     lanes, count = target.lanes(program.compute.size), length(program.usual)
     registers = 4 if count <= 200 and len(program.usual) <= _FEW_RESULTS else 2 if count <= 400 else 1
     vectors = max(registers // max(lanes * 8 * program.compute.size // target.register_bits, 1), 1)
-    return min(vectors, _TILE_OF_A_ROW // lanes) if rows else vectors
+    return min(vectors, row_tile // lanes) if row_tile else vectors
 
 
 class _Kernel:
     def __init__(
-        self, program: Program, reads: Sequence[Port], writes: Sequence[Port], target: Target, rows: bool
+        self, program: Program, reads: Sequence[Port], writes: Sequence[Port], target: Target, row_tile: int
     ) -> None:
-        self.target, self.reads, self.writes, self.has_rows = target, reads, writes, rows
+        self.target, self.reads, self.writes, self.row_tile = target, reads, writes, row_tile
         self.f = f = Module(target).function("kernel", ARITY)
         self.lanes = target.lanes(program.compute.size)
         self.v = Vectors(f, self.lanes, program.compute, program.result)
@@ -93,7 +92,7 @@ class _Kernel:
 
     def write(self) -> str:
         f = self.f
-        if self.has_rows:
+        if self.row_tile:
             self.rows()
         else:
             self.run(f.args[0].__getitem__)
@@ -130,7 +129,7 @@ class _Kernel:
             fold.finish(self.outputs[k].base)
 
     def stretch(self, index: Variable, stop: Word, usual_stop: Word) -> None:
-        f, vectors = self.f, _vectors_per_tile(self.program, self.target, self.has_rows)
+        f, vectors = self.f, _vectors_per_tile(self.program, self.target, self.row_tile)
         tile = vectors * self.lanes
         with f.loop(lambda: index < stop):
             if self.has_tiles:
@@ -271,7 +270,8 @@ class _Kernel:
 
 
 def kernel_text(
-    program: Program, reads: Sequence[Port], writes: Sequence[Port], target: Target, rows: bool = False
+    program: Program, reads: Sequence[Port], writes: Sequence[Port], target: Target, row_tile: int = 0
 ) -> str:
-    """`reads` has a port for each of the program's inputs, then any that are fetched ahead."""
-    return _Kernel(program, reads, writes, target, rows).write()
+    """`reads` has a port for each of the program's inputs, then any that are fetched ahead. With a `row_tile`, the most
+    elements in a tile, the kernel has rows."""
+    return _Kernel(program, reads, writes, target, row_tile).write()

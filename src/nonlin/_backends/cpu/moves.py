@@ -60,6 +60,38 @@ def move(
             write.add(target_step * unrolled)
 
 
+def _zipped(f: Function, a: Value, b: Value, side: int, first: int) -> Value:
+    """Within each `side` lanes, half of them from `first` on, from `a` and `b` in turn. That is one instruction."""
+    picks = (start + first + k for start in range(0, a.lanes, side) for k in range(side // 2))
+    return f.shuffle(a, b, [each for pick in picks for each in (pick, a.lanes + pick)])
+
+
+def transpose(
+    f: Function, source: Word, source_pitch: Word, target: Word, target_pitch: Word, lines: Word, length: Word,
+    size: int,
+) -> None:  # fmt: skip
+    """The source has `lines` of `length` neighbours, a pitch apart, and the target has `length` of `lines`.
+
+    A vector holds a line of two squares, which are turned at once, so no shuffle crosses between its halves."""
+    side, line = CHUNK // 2 // size, f.variable(0)
+    with f.steps(line, lines, side):
+        read, write = source + line * source_pitch, target + line * size
+        with f.steps(at := f.variable(0), length, 2 * side):
+            type_, first = vector(2 * side, f"i{8 * size}"), read + at * size
+            values = [f.load(type_, first + source_pitch * k) for k in range(side)]
+            for _ in range(side.bit_length() - 1):
+                pairs = zip(values[: side // 2], values[side // 2 :], strict=True)
+                values = [_zipped(f, a, b, side, half) for a, b in pairs for half in (0, side // 2)]
+            for start in (0, side):
+                for k, value in enumerate(values, start):
+                    f.store(f.shuffle(value, value, range(start, start + side)), write + (at + k) * target_pitch)
+    turned = length - length % (2 * side)
+    with f.steps(at := f.variable(f.word(f"select {line < lines}, i64 0, i64 {turned}")), length):
+        done = f.word(f"select {at < turned}, i64 {line}, i64 0")
+        read, write = source + done * source_pitch + at * size, target + at * target_pitch + done * size
+        move(f, read, source_pitch, write, size, lines - done, size)
+
+
 def _terms(f: Function, buffer: Word, index: Word, size: int, lanes: int) -> Value:
     loaded = f.load(vector(lanes, "float" if size == 4 else "double"), buffer + index * size)
     return f.cast("fpext", loaded, vector(lanes, "double"))

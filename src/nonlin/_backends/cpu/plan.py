@@ -9,7 +9,6 @@ from typing import Any, Protocol
 
 from nonlin._backends.cpu.entry import FIRST_STEP, PRIVATE_AFTER
 from nonlin._backends.cpu.native import Words, launcher
-from nonlin._backends.cpu.routing import tiled
 from nonlin._backends.cpu.slabs import SLAB, slabs
 from nonlin._backends.cpu.staged import Staged
 from nonlin._backends.cpu.steps import Place, Step, check_slots, filling_step, folding_step, kernel_step
@@ -46,7 +45,7 @@ class Plan:
             self._lay_out([*operands, *self.results], staged.steps, staged.shared, staged.private)
             return
 
-        loops = tiled(plan_loops(op, operands, out))
+        loops = plan_loops(op, operands, out)
         self.results, self.aliasing = loops.results, Aliasing(op, [*operands, *out])
         values = (*operands, *self.results)
         sums = [values[access.source].size * access.summed for access in loops.writes]

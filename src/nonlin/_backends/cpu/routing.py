@@ -1,4 +1,4 @@
-"""Choose the order of the loops, and the way that each operand takes to the kernel."""
+"""Choose the way that each operand takes to the kernel."""
 
 from math import prod
 from typing import NamedTuple
@@ -6,18 +6,20 @@ from typing import NamedTuple
 from nonlin._backends.cpu.folds import WIDEST_TALLY
 from nonlin._backends.cpu.ports import Port
 from nonlin._backends.cpu.walker import BLOCK, Route, Way, has_rows
-from nonlin._backends.cpu.writer import CACHE_LINE
 from nonlin._kernels import dtypes
 from nonlin._kernels.dtypes import DType
 from nonlin._kernels.layout import Access, Loops, Shape
 
 _SHORT_ROW = 64  # elements; below this a call of the kernel costs more than copying the row
-_TILE = 32  # elements along each side, for a transposed operand; a block is half a tile
+_TILE, _NARROW_TILE = 32, 16  # elements; rows are often short, and would lie mostly outside a wider tile
+_NARROW_ROWS = range(_NARROW_TILE, 4 * _SHORT_ROW, _TILE)
+_MOST_PANELS, _FEWEST_TURNED = 4, 8  # each takes up to 36 KiB of the stack; and rows
 _MOST_TALLIES, _FEWEST_TALLIED_ROWS = 4, 4  # each takes 16 KiB of the stack, and a pass to empty
 
 
 class Routing(NamedTuple):
     packed: bool  # several rows go to the kernel at once
+    tile: int  # the most elements that the kernel takes at a time, if it is given rows where they lie; or else 0
     routes: tuple[Route, ...]  # of the reads, then the writes
     reads: tuple[Port, ...]
     writes: tuple[Port, ...]
@@ -28,27 +30,11 @@ def _has_mask(loops: Loops) -> bool:
 
 
 def _is_transposed(access: Access) -> bool:
-    return 0 < abs(access.strides[-2]) < CACHE_LINE <= abs(access.strides[-1])
+    size = access.dtype.size
+    return not access.summed and access.strides[-2] == size and abs(access.strides[-1]) >= _FEWEST_TURNED * size
 
 
-def tiled(loops: Loops) -> Loops:
-    """Walk the two inner loops in square tiles if an operand is transposed, so that its cache lines are used up
-    before they are evicted. That is worst, and tiles fit evenly, when the sizes are powers of two."""
-    if len(loops.sizes) < 2 or _has_mask(loops) or any(size % _TILE for size in loops.sizes[-2:]):
-        return loops
-    if not any(map(_is_transposed, loops.reads + loops.writes)):
-        return loops
-
-    def retraced(access: Access) -> Access:
-        *outer, row, column = access.strides
-        return access._replace(strides=(*outer, _TILE * row, _TILE * column, row, column))
-
-    *outer, rows, columns = loops.sizes
-    sizes = (*outer, rows // _TILE, columns // _TILE, _TILE, _TILE)
-    return Loops(sizes, tuple(map(retraced, loops.reads)), tuple(map(retraced, loops.writes)), loops.results)
-
-
-def _way(access: Access, sizes: Shape, *, packed: bool, written: bool) -> Way:
+def _way(access: Access, sizes: Shape, *, packed: bool, written: bool, panels: bool = False) -> Way:
     size, step = dtypes.FLOAT64.size if access.summed else access.dtype.size, access.strides[-1]
     is_flat = prod(sizes) == 1 or all(each == size * prod(sizes[k + 1 :]) for k, each in enumerate(access.strides))
     if access.seed is not None:
@@ -65,7 +51,7 @@ def _way(access: Access, sizes: Shape, *, packed: bool, written: bool) -> Way:
     if step == 2 * size and not written:
         return Way.ALTERNATE
     if step not in (0, size):
-        return Way.COLUMNS if not written and sizes[-2:] == (_TILE, _TILE) and _is_transposed(access) else Way.STRIDED
+        return Way.PANEL if panels and _is_transposed(access) else Way.STRIDED
     return Way.ROW if not packed else Way.COPY if step else Way.FILL
 
 
@@ -86,16 +72,20 @@ def _packs_rows(loops: Loops) -> bool:
     return Way.CYCLE in ways and ways <= {Way.CYCLE, Way.FLAT, Way.FIXED, Way.BITS, Way.STREAM}
 
 
-def _read(access: Access, sizes: Shape, packed: bool) -> tuple[Route, Port]:
-    way, port = _way(access, sizes, packed=packed, written=False), Port(access.dtype, is_own=access.is_own)
+def _read(access: Access, sizes: Shape, packed: bool, panels: bool) -> tuple[Route, Port]:
+    way, port = (
+        _way(access, sizes, packed=packed, written=False, panels=panels),
+        Port(access.dtype, is_own=access.is_own),
+    )
     is_uniform = way is Way.FIXED or (way is Way.ROW and not access.strides[-1])
     if access.ahead and (is_uniform or way not in (Way.FLAT, Way.ROW)):  # it may lie past the end, so it is not copied
         way, is_uniform = Way.FIXED, True
     return Route(way, access.dtype.size), port._replace(uniform=is_uniform, ahead=access.ahead)
 
 
-def _write(access: Access, sizes: Shape, packed: bool, compute: DType) -> tuple[Route, Port]:
-    way, port = _way(access, sizes, packed=packed, written=True), Port(compute if access.summed else access.dtype)
+def _write(access: Access, sizes: Shape, packed: bool, panels: bool, compute: DType) -> tuple[Route, Port]:
+    way = _way(access, sizes, packed=packed, written=True, panels=panels)
+    port = Port(compute if access.summed else access.dtype)
     if access.summed and way is Way.ROW:
         is_uniform = not access.strides[-1]
         is_rough = access.rough and is_uniform and compute is dtypes.FLOAT32
@@ -104,12 +94,28 @@ def _write(access: Access, sizes: Shape, packed: bool, compute: DType) -> tuple[
 
 
 def route(loops: Loops, compute: DType) -> Routing:
-    packed = _packs_rows(loops)
-    reads = [_read(access, loops.sizes, packed) for access in loops.reads]
-    writes = [_write(access, loops.sizes, packed, compute) for access in loops.writes]
+    """The kernel takes rows where they lie if that turns a transposed operand, or spares a copy of whole tiles."""
+    (*outer, row), packed = loops.sizes, _packs_rows(loops)
+    if outer and (row % _TILE == 0 if _has_mask(loops) else row >= _TILE or row == _NARROW_TILE):
+        direct = _routed(loops, compute, packed=False, panels=outer[-1] >= _FEWEST_TURNED)
+        panels = sum(each.way is Way.PANEL for each in direct.routes)
+        if direct.tile and 0 < panels <= _MOST_PANELS:
+            return direct
+        if direct.tile and not panels and packed and row % _NARROW_TILE == 0:
+            copying = _routed(loops, compute, packed=True, panels=False)
+            is_copied = any(each.way is Way.COPY for each in copying.routes)
+            return direct if is_copied and not any(each.summed for each in direct.routes) else copying
+    return _routed(loops, compute, packed=packed, panels=False)
+
+
+def _routed(loops: Loops, compute: DType, *, packed: bool, panels: bool) -> Routing:
+    reads = [_read(access, loops.sizes, packed, panels) for access in loops.reads]
+    writes = [_write(access, loops.sizes, packed, panels, compute) for access in loops.writes]
     routes, ports = tuple(each for each, _ in reads + writes), [port for _, port in writes]
-    if compute is dtypes.FLOAT32 and has_rows(routes, len(loops.sizes), packed) and loops.sizes[-1] <= WIDEST_TALLY:
+    is_narrow = loops.sizes[-1] in _NARROW_ROWS and not any(each.summed for each in routes)
+    tile = has_rows(routes, len(loops.sizes), packed) * (_NARROW_TILE if is_narrow else _TILE)
+    if compute is dtypes.FLOAT32 and tile and loops.sizes[-1] <= WIDEST_TALLY:
         columns = [k for k, each in enumerate(loops.writes) if each.rough and each.strides[-1] and not each.strides[-2]]
         for k in columns[: _MOST_TALLIES * (loops.sizes[-2] >= _FEWEST_TALLIED_ROWS)]:
             ports[k] = ports[k]._replace(fold="rough")
-    return Routing(packed, routes, tuple(port for _, port in reads), tuple(ports))
+    return Routing(packed, tile, routes, tuple(port for _, port in reads), tuple(ports))

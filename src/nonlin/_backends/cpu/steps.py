@@ -16,7 +16,7 @@ from nonlin._backends.cpu.ports import Port
 from nonlin._backends.cpu.routing import route
 from nonlin._backends.cpu.runtime import MAX_SLOTS, MAX_TASKS
 from nonlin._backends.cpu.slabs import SLAB
-from nonlin._backends.cpu.walker import BLOCK, Route, geometry, has_rows, walker_text
+from nonlin._backends.cpu.walker import BLOCK, Route, geometry, walker_text
 from nonlin._backends.cpu.writer import WORD
 from nonlin._ir.walk import length
 from nonlin._kernels.dtypes import BOOL, FLOAT64, DType
@@ -62,9 +62,9 @@ class Step(NamedTuple):
 
 @derived
 def _kernel(
-    op: Op, result: DType, outputs: tuple[DType, ...], reads: Sequence[Port], writes: Sequence[Port], rows: bool
+    op: Op, result: DType, outputs: tuple[DType, ...], reads: Sequence[Port], writes: Sequence[Port], row_tile: int
 ) -> jit.Code:
-    return jit.Code(kernel_text(program_for(op, result, outputs), reads, writes, jit.host(), rows))
+    return jit.Code(kernel_text(program_for(op, result, outputs), reads, writes, jit.host(), row_tile))
 
 
 @derived
@@ -86,7 +86,8 @@ def most_tasks(elements: int, work: int, accumulators: int) -> int:
     """Without sums, enough to even out the cores, while each still streams through a long stretch."""
     if accumulators:
         return summing_tasks(elements, accumulators)
-    return min(max(_TASKS_FOR_A_CORE * _CORES, elements >> 19), MAX_TASKS, work // _WORK_FOR_A_THREAD or 1)
+    tasks = min(max(_TASKS_FOR_A_CORE * _CORES, elements >> 19), MAX_TASKS, work // _WORK_FOR_A_THREAD or 1)
+    return tasks - tasks % _CORES or tasks
 
 
 def chunk_of(elements: int, work: int, accumulators: int) -> int:
@@ -110,13 +111,13 @@ def kernel_step(op: Op, result: DType, loops: Loops, sums: Sequence[int], *, reu
     check_slots(op, len(accesses) + bool(seeds))
     types = result, tuple(each.dtype for each in loops.results)
     program = program_for(op, *types)
-    packed, routes, reads, writes = route(loops, program.compute)
+    packed, tile, routes, reads, writes = route(loops, program.compute)
     walks = any(each.tracked for each in routes)
     if reused and not walks and jit.host().is_x86:
         # A vector of booleans is too short for such a store.
         sizes = [0 if port.dtype is BOOL else elements * port.dtype.size for port in writes]
         writes = tuple(port._replace(bypass=size >= _PAST_THE_CACHE) for port, size in zip(writes, sizes, strict=True))
-    code = _kernel(op, *types, reads, writes, has_rows(routes, len(loops.sizes), packed))
+    code = _kernel(op, *types, reads, writes, tile)
     function = code.address("kernel")
     shares = [0] * len(loops.reads) + [count * FLOAT64.size for count in sums]
     words = geometry(function, loops.sizes, [access.strides for access in accesses], shares)

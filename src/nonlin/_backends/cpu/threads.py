@@ -99,23 +99,25 @@ class OpenMP:
 
     def __init__(self, library: str, allowed: Callable[[], int]) -> None:
         self._allowed = allowed
-        self._team: Words | None = None
+        self._team = 0
         if not _is_forked_child():
             with suppress(OSError, AttributeError):  # a build without OpenMP, or without GNU's entry points
                 linked = ctypes.CDLL(library, mode=os.RTLD_NOLOAD | os.RTLD_LAZY)
-                self._team = immortal(Words([address_of(linked.GOMP_parallel), address_of(linked.omp_get_thread_num)]))
+                entries = [address_of(linked.GOMP_parallel), address_of(linked.omp_get_thread_num)]
+                self._team = immortal(Words(entries)).address
         on_fork(in_child=self._abandon)
 
     def _abandon(self) -> None:
-        self._team = None
+        self._team = 0
 
     def assemble(self, wanted: int) -> tuple[int, int]:
-        allowed = self._allowed()
-        threads = min(allowed, _chosen or allowed)
-        if self._team is None:
+        threads = self._allowed()
+        if _chosen and _chosen < threads:
+            threads = _chosen
+        if not self._team:
             return POOL.team_of(min(wanted, threads))
         # libgomp ends the threads that a smaller team leaves out, so it gets the size that the framework asks for.
-        return threads, self._team.address
+        return threads, self._team
 
 
 def _is_forked_child() -> bool:

@@ -19,6 +19,7 @@ from nonlin._backends.cpu.writer import CACHE_LINE, WORD, Module, Variable, Word
 
 BLOCK = 512  # elements: several operands' blocks fit in the L1 cache together
 _CYCLE = 4 * BLOCK  # the block, if nothing has to be copied for it
+_PANEL_HEIGHT, _PANEL_WIDTH = CACHE_LINE, 512  # bytes down a column, and elements along a row
 
 
 class Way(Enum):
@@ -30,7 +31,7 @@ class Way(Enum):
     FILL = "constant along each row, through a buffer"
     CYCLE = "the same in every row, through a buffer that is filled once"
     ALTERNATE = "every other element along each row, read through a buffer"
-    COLUMNS = "transposed, in tiles whose blocks are whole rows: gathered a column at a time"
+    PANEL = "contiguous down each column, through a buffer that holds pieces of several rows"
     STRIDED = "any other step, through a buffer"
     STREAM = "draws that follow each other over the whole loop nest, made in a buffer"
     DRAWN = "draws that follow each other along each row"
@@ -49,11 +50,11 @@ class Route(NamedTuple):
 
     @property
     def buffered(self) -> bool:
-        return self.way in (Way.COPY, Way.FILL, Way.ALTERNATE, Way.COLUMNS, Way.STRIDED, *_DRAWS)
+        return self.way in (Way.COPY, Way.FILL, Way.ALTERNATE, Way.STRIDED, *_DRAWS)
 
     @property
     def tracked(self) -> bool:
-        return self.buffered or self.way in (Way.ROW, Way.CYCLE)
+        return self.buffered or self.way in (Way.ROW, Way.CYCLE, Way.PANEL)
 
 
 def geometry(kernel: int, sizes: Sequence[int], strides: Sequence[Sequence[int]], shares: Sequence[int]) -> list[int]:
@@ -62,8 +63,10 @@ def geometry(kernel: int, sizes: Sequence[int], strides: Sequence[Sequence[int]]
 
 
 def has_rows(routes: Sequence[Route], rank: int, packed: bool) -> bool:
-    """Whether the kernel is given several rows at a time, each where it lies."""
+    """Whether the kernel is given several rows at a time, each where it lies or in a panel."""
     ways = {each.way for each in routes}
+    if Way.PANEL in ways:
+        return ways <= {Way.PANEL, Way.ROW, Way.FLAT, Way.FIXED, Way.BITS}
     return rank > 1 and not packed and Way.ROW in ways and ways <= {Way.ROW, Way.FLAT, Way.FIXED}
 
 
@@ -129,6 +132,50 @@ class _Walker:
         }
 
     def write(self) -> str:
+        (self.by_rows if has_rows(self.routes, len(self.sizes), self.packed) else self.by_blocks)()
+        return self.f.module.text()
+
+    def by_rows(self) -> None:
+        """A panel is as high as uses up a transposed operand's cache lines, and as wide as the L1 cache allows."""
+        f, (_, start, stop, *_), routes = self.f, self.f.args, self.routes
+        slots, pitches, position = f.buffer(WORD * len(routes)), f.buffer(WORD * len(routes)), f.variable(start)
+        sizes = {k: route.size for k, route in enumerate(routes) if route.way is Way.PANEL}
+        height = _PANEL_HEIGHT // max(sizes.values(), default=1)
+        wide = {k: _PANEL_WIDTH * size + CACHE_LINE for k, size in sizes.items()}  # its rows fall into different sets
+        panels = {k: f.buffer(height * pitch) for k, pitch in wide.items()}
+        cursor = _Cursor(self, [k for k, route in enumerate(routes) if route.tracked], start)
+        for k, route in enumerate(routes):
+            slots[k] = panels.get(k, self.bases[k])
+            pitches[k] = self.sizes[-1] // 8 if route.way is Way.BITS else wide.get(k, self.strides[k][-2])
+
+        def turn(done: Word, width: Word, rows: Word, *, written: bool) -> None:
+            for k in (k for k in panels if routes[k].written is written):
+                across = self.strides[k][-1]
+                array, panel = (cursor.address(k) + done * across, across), (panels[k], f.constant(wide[k]))
+                ends = (*panel, *array, rows, width) if written else (*array, *panel, width, rows)
+                moves.transpose(f, *ends, sizes[k])
+
+        with f.loop(lambda: position < stop):
+            rows, length = cursor.whole_rows(stop - position), (stop - position).at_most(cursor.left_in_row())
+            rows, done = rows.at_most(height) if panels else rows, f.variable(0)
+            with f.loop(lambda: done < length):
+                width = (length - done).at_most(_PANEL_WIDTH) if panels else length
+                for k, route in enumerate(routes):
+                    if route.way is Way.ROW:
+                        slots[k] = cursor.address(k) + done * self.strides[k][-1]
+                    elif route.way in (Way.FLAT, Way.BITS):
+                        slots[k] = self.flat(k, position + done)
+                turn(done, width, rows, written=False)
+                f.call(self.kernel, slots, 0, width, pitches, rows, 0)
+                turn(done, width, rows, written=True)
+                done.add(width)
+            cursor.advance(length, rows)
+            position.add(length * rows)
+
+    def flat(self, k: int, position: Word) -> Word:
+        return self.bases[k] + (position // 8 if self.routes[k].way is Way.BITS else position * self.routes[k].size)
+
+    def by_blocks(self) -> None:
         f, (_, start, stop, *_), routes = self.f, self.f.args, self.routes
         slots, position = f.buffer(WORD * len(routes)), f.variable(start)
         gathered = [k for k in self.buffers if not routes[k].written and routes[k].way is not Way.STREAM]
@@ -138,17 +185,11 @@ class _Walker:
         for k, route in enumerate(routes):
             if route.buffered or route.way is Way.FIXED:
                 slots[k] = self.buffers.get(k, self.bases[k])
-        if by_rows := has_rows(routes, len(self.sizes), self.packed):
-            pitches = f.buffer(WORD * len(routes))
-            for k, strides in enumerate(self.strides):
-                pitches[k] = strides[-2]
         cycles = {k: self.cycle(k) for k, route in enumerate(routes) if route.way is Way.CYCLE}
         with f.loop(lambda: position < stop):
             count = stop - position
             if self.buffers or cycles:
                 count = count.at_most(BLOCK if self.buffers else _CYCLE)
-            if by_rows:
-                rows = ahead.whole_rows(count)
             if not self.packed:
                 count = count.at_most(ahead.left_in_row())
             for k, route in enumerate(routes):
@@ -157,28 +198,20 @@ class _Walker:
                 elif route.way is Way.CYCLE:
                     slots[k] = cycles[k] + position % self.sizes[-1] * route.size
                 elif route.way in (Way.FLAT, Way.BITS):
-                    slots[k] = self.bases[k] + (position * route.size if route.way is Way.FLAT else position // 8)
-                elif route.way is Way.COLUMNS:
-                    self.gather_columns(k, ahead.address(k), count // self.sizes[-1])
+                    slots[k] = self.flat(k, position)
             for k in (k for k, route in enumerate(routes) if route.way is Way.STREAM):
                 first = self.bases[k] // routes[k].size + position
                 self.generator.neighbours(self.buffers[k], first, count, partial(self.fetch, slots))
-            if by_rows:
-                f.call(self.kernel, slots, 0, count, pitches, rows, 0)
-                ahead.advance(count, rows)
-                count = count * rows
-            else:
-                if gathered or not self.packed:
-                    with self.runs(ahead, count) as (done, length, run):
-                        for k in gathered:
-                            self.gather(k, self.rows(k, ahead, done, length, run), length)
-                f.call(self.kernel, slots, 0, count, 0, 0, 0)
+            if gathered or not self.packed:
+                with self.runs(ahead, count) as (done, length, run):
+                    for k in gathered:
+                        self.gather(k, self.rows(k, ahead, done, length, run), length)
+            f.call(self.kernel, slots, 0, count, 0, 0, 0)
             if scattered:
                 with self.runs(behind, count) as (done, length, run):
                     for k in scattered:
                         self.scatter(k, self.rows(k, behind, done, length, run), length)
             position.add(count)
-        return f.module.text()
 
     def fetch(self, slots: Word, position: Word) -> None:
         """Memory would lie idle while draws are made, so what the kernel is about to stream is fetched meanwhile."""
@@ -231,7 +264,7 @@ class _Walker:
         f, (way, size, *_) = self.f, self.routes[k]
         if way is Way.COPY:
             moves.copy(f, rows, length * size, size)
-        elif way is not Way.COLUMNS:
+        else:
             with rows() as (source, buffer):
                 if way is Way.FILL:
                     moves.fill(f, source, buffer, length, size)
@@ -243,12 +276,6 @@ class _Walker:
                     moves.alternate(f, source, buffer, length, size)
                 else:
                     moves.move(f, source, self.strides[k][-1], buffer, size, length, size)
-
-    def gather_columns(self, k: int, source: Word, rows: Word) -> None:
-        f, size, (*_, down, across) = self.f, self.routes[k].size, self.strides[k]
-        with f.steps(column := f.variable(0), self.sizes[-1]):
-            target = self.buffers[k] + column * size
-            moves.move(f, source + column * across, down, target, self.sizes[-1] * size, rows, size)
 
     def scatter(self, k: int, rows: moves.Rows, length: Word) -> None:
         f, (way, size, _, summed, largest) = self.f, self.routes[k]
