@@ -24,7 +24,7 @@ from typing import Any
 
 import torch
 import transformers
-from models_report import STEADY, TITLES, Figures, misses, rewrite
+from models_report import INFERRING, STEADY, TITLES, Figures, misses, rewrite
 from models_zoo import MODELS, Task
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -109,7 +109,7 @@ def work(model: str, variant: str, pipe: Connection) -> None:
             if asked.startswith(STEADY):
                 from nonlin._cli.bench.timing import steady_the_allocator
 
-                steady_the_allocator()
+                steady_the_allocator(any_size=True)
                 asked = asked.removeprefix(STEADY)
             pipe.send(seconds(tasks[asked]) if asked in tasks else None)
 
@@ -157,10 +157,10 @@ def measure(model: str, variants: list[str], budget: float) -> dict[str, Figures
         pipe.send(True)
         results[variant] = pipe.recv()
     working = {variant: pipe for variant, pipe in pipes.items() if "error" not in results[variant]}
-    inferring = {variant: pipes[variant] for variant in ("eager", "backend") if "backend" in pipes}
+    inferring = {variant: pipes[variant] for variant in INFERRING if variant in pipes}
     turns = [("step", working, 1), ("infer", inferring, 0.2), ("decode", inferring, 0.2)]
-    for task, among, share in [*turns, (f"{STEADY}step", inferring, 0.5), (f"{STEADY}infer", inferring, 0.2)]:
-        for variant, figures in timed(task, among, share * budget).items() if among else ():
+    for task, among, share in [*turns, (f"{STEADY}step", working, 0.8), (f"{STEADY}infer", inferring, 0.2)]:
+        for variant, figures in timed(task, among, share * budget).items():
             results[variant][task] = figures
     for pipe, worker in zip(pipes.values(), workers, strict=True):
         pipe.send(False)

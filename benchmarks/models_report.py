@@ -14,6 +14,7 @@ STEADY = "steady "  # before a task that is timed once glibc has been told to ke
 TITLES = {
     "eager": "Eager", "backend": "Backend", "inductor": "Inductor", "patched": "`patch`", "recompute": "With recompute",
 }  # fmt: skip
+INFERRING = {variant: TITLES[variant] for variant in ("eager", "backend", "patched")}
 # MiB saved if only the results of heavy operations and of residual sums are kept.
 FLOORS = {
     "efficientnet": 109, "mobilenet": 108, "resnet": 265, "convnext": 240, "vae": 116, "hifigan": 128, "encoder": 327,
@@ -80,9 +81,8 @@ def rewrite(page: Path, results: Results) -> None:
     tables = {
         "step": _times("step", TITLES),
         "memory": _everyone(lambda each: f"{each['saved_mib']:.0f} / {each['peak_mib']:.0f}"),
-        "inference": _times("infer", {"eager": "Eager", "backend": "Backend"})
-        + _times("decode", {"eager": "Eager, 16 tokens", "backend": "Backend"}),
-        "steady": _times(f"{STEADY}step", {"eager": "Eager, a step", "backend": "Backend"})
+        "inference": _times("infer", INFERRING) + _times("decode", INFERRING | {"eager": "Eager, 16 tokens"}),
+        "steady": _times(f"{STEADY}step", TITLES | {"eager": "Eager, a step"})
         + _times(f"{STEADY}infer", {"eager": "Eager, inference", "backend": "Backend"}),
         "first-step": _everyone(lambda each: f"{each['first_step_s']:.1f}" + _mark(each)),
     }

@@ -15,14 +15,14 @@ _TURN = 0.012
 _SAMPLE = 0.0002  # calls shorter than this are timed in batches
 
 
-def steady_the_allocator() -> None:
-    """Have glibc keep freed blocks below 32 MiB. Left alone, it returns them to the system or not by the accidents of
-    the heap, and the page faults make any contender's time two or three times as long, at random."""
-    trim_threshold, mmap_threshold = -1, -3
+def steady_the_allocator(*, any_size: bool = False) -> None:
+    """Have glibc keep freed blocks below 32 MiB, or of any size. Left alone, it returns them to the system or not by
+    the accidents of the heap, and the page faults make any contender's time two or three times as long, at random."""
+    trim_threshold, mmap_threshold, mmap_max = -1, -3, -4
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(mmap_threshold, 32 << 20)
-        mallopt(trim_threshold, 1 << 30)
+        mallopt(*(mmap_max, 0) if any_size else (mmap_threshold, 32 << 20))
+        mallopt(trim_threshold, -1 if any_size else 1 << 30)
 
 
 def host_clock(f: Timed, calls: int) -> float:
