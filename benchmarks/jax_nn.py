@@ -1,6 +1,6 @@
 """Time nonlin beside jax.nn under `jax.jit`, forward and forward with backward. A ratio above 1 favours nonlin.
 
-python benchmarks/jax_nn.py [--size 1048576] [--dtype float32]
+python benchmarks/jax_nn.py [--size 1048576] [--dtype float32] [--precision fast]
 """
 
 import argparse
@@ -26,13 +26,13 @@ RENAMED = {
 }
 
 
-def pairs() -> dict[str, tuple[Function, Function]]:
+def pairs(precision: str) -> dict[str, tuple[Function, Function]]:
     """Every function that both libraries have."""
     peers = {name: getattr(jax.nn, RENAMED.get(name, name), None) for name in nonlin.catalog()}
     found: dict[str, tuple[Function, Function]] = {k: (nonlin.catalog()[k], v) for k, v in peers.items() if v}
     found["gelu"] = nonlin.gelu, partial(jax.nn.gelu, approximate=False)
     found["gelu, tanh"] = partial(nonlin.gelu, approximate="tanh"), partial(jax.nn.gelu, approximate=True)
-    return dict(sorted(found.items()))
+    return {name: (partial(ours, precision=precision), peer) for name, (ours, peer) in sorted(found.items())}
 
 
 def with_backward(f: Function) -> Callable[[Any, Any], Any]:
@@ -59,6 +59,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--size", type=int, default=1 << 20)
     parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--precision", default="default")
     parser.add_argument("--rounds", type=int, default=31)
     parser.add_argument("--only", nargs="+", metavar="NAME")
     options = parser.parse_args()
@@ -67,7 +68,7 @@ def main() -> None:
     x = 3 * jax.random.normal(jax.random.key(0), (max(options.size // 1024, 1), 1024), options.dtype)
     print(f"{'':12} {'forward: nonlin, jax.nn (µs), ratio':>36} {'with backward':>28}")
     ratios: list[list[float]] = [[], []]
-    for name, pair in pairs().items():
+    for name, pair in pairs(options.precision).items():
         if options.only is None or name in options.only:
             forward = seconds(pair, [x], options.rounds)
             both = seconds([*map(with_backward, pair)], [x, jnp.cos(pair[0](x))], options.rounds)

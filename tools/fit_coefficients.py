@@ -7,14 +7,14 @@ at a time, lowest order first, and the rest are adjusted so that they absorb the
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import groupby
 from pathlib import Path
 
 import mpmath as mp
 
-from nonlin._numerics.composite import ERFINV_REACH
+from nonlin._numerics.composite import CDF_REACH, ERFINV_REACH
 from nonlin._numerics.logistic import TANH_REACH
 from nonlin._numerics.normal import ERF_REACH
 
@@ -25,9 +25,11 @@ GRID_POINTS = 400
 
 # Precision: (significand bits of its compute type, log2 of the relative error that an approximation may add).
 # A narrow result may be 0.01 ULP further off than its own rounding: 2^-14.6, 2^-17.6 and 2^-30.6 of its value.
+# The fast tier's 10^-5 is 2^-16.6, which has to do for two or three primitives.
 BUDGETS = {
     "bfloat16": (24, -15.3),
     "float16": (24, -18.3),
+    "fast": (24, -18.3),
     "float32": (24, -24.7),
     "high": (53, -33.0),
     "float64": (53, -54.0),
@@ -45,6 +47,7 @@ class Problem:
     weight: Callable[[Real], Real]
     at_zero: float | None = None  # given for a ratio of polynomials, which is exact there
     precisions: tuple[str, ...] = tuple(BUDGETS)
+    fast_budget: float | None = None  # in place of the usual one
 
 
 def odd_series(name: str, about: str, f: Callable[[Real], Real], reach: Real) -> Problem:
@@ -66,6 +69,16 @@ def mills(a: Real) -> Real:
     return mp.ncdf(-a) * mp.exp(a * a / 2)
 
 
+CDF_SLACK = 2 ** BUDGETS["fast"][1]
+
+
+@cache
+def normal_roots(t: Real) -> list[Real]:
+    """The least and the greatest P(t) that keep within the budget. An eighth power is too curved for a weight."""
+    bounds = (max(mp.ncdf(-t) + sign * CDF_SLACK / max(1, t), 0) for sign in (-1, 1))
+    return [mp.root(bound, 8) / (CDF_REACH - t) for bound in bounds]
+
+
 @cache
 def erfinv_gain(w: Real) -> Real:
     """erfinv(x) over its first term, at w = −ln(1 − x²)."""
@@ -81,7 +94,7 @@ PROBLEMS = [
         lambda _: (-HALF_LN2, HALF_LN2),
         lambda r: mp.expm1(r) / r,
         lambda r: abs(r) / mp.exp(r),
-        precisions=("bfloat16", "float16", "high"),  # the others build exp on expm1, which rounds better
+        precisions=("bfloat16", "float16", "fast", "high"),  # the others build exp on expm1, which rounds better
     ),
     Problem(
         "EXPM1",
@@ -98,7 +111,18 @@ PROBLEMS = [
         lambda e: (mp.log1p(e) - e) / e**2,
         lambda e: e**2 / mp.log1p(e),
     ),
-    odd_series("ATANH", "atanh(s) = s + s³·P(s²), |s| ≤ 3 − 2√2", mp.atanh, 3 - 2 * mp.sqrt(2)),
+    replace(
+        odd_series("ATANH", "atanh(s) = s + s³·P(s²), |s| ≤ 3 − 2√2", mp.atanh, 3 - 2 * mp.sqrt(2)),
+        fast_budget=-24.7,  # a power multiplies the error by its logarithm
+    ),
+    Problem(
+        "COTH",
+        "r·coth(r/2) = P(r²), |r| ≤ ln(2)/2",
+        lambda _: (0, HALF_LN2**2),
+        lambda z: z**0.5 * mp.coth(z**0.5 / 2),
+        lambda z: mp.tanh(z**0.5 / 2) / z**0.5,
+        precisions=("fast",),
+    ),
     relative("TANHSHRINK", "x − tanh(x) = x³·P(x²), |x| ≤ 1", lambda z: (1 - mp.tanh(z**0.5) / z**0.5) / z, 0, 1),
     Problem(
         "TANH",
@@ -124,6 +148,14 @@ PROBLEMS = [
         mills,
         lambda a: 1 / mills(a),
         at_zero=0.5,
+    ),
+    Problem(
+        "NORMAL_ROOT",
+        "Φ(−t) = ((reach − t)·P(t))⁸. The error is that of Φ and of t·Φ, and is absolute",
+        lambda _: (0, CDF_REACH),
+        lambda t: mp.fsum(normal_roots(t)) / 2,
+        lambda t: 2 * CDF_SLACK / (normal_roots(t)[1] - normal_roots(t)[0]),
+        precisions=("fast",),
     ),
     Problem(
         "ERFINV",
@@ -232,6 +264,7 @@ def shapes(problem: Problem) -> Iterator[tuple[int, int]]:
 
 def solve(problem: Problem, precision: str) -> tuple[Real, list[float], list[float]]:
     bits, budget = BUDGETS[precision]
+    budget = (precision == "fast" and problem.fast_budget) or budget
     remez = Remez(problem, precision)
     start = {0: Real(problem.at_zero)} if problem.at_zero else {}
     terms, size = next(shape for shape in shapes(problem) if remez.fit(*shape, start)[0] <= 2**budget)

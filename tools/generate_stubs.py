@@ -33,7 +33,7 @@ ArrayT = TypeVar("ArrayT", bound=Array | Expr, default=Any)
 Plain: TypeAlias = float | Fraction | Sequence[Any]
 Values: TypeAlias = Real | Sequence[Any]
 Wrt: TypeAlias = str | Sequence[str] | None
-Precision: TypeAlias = Literal["default", "high"] | None
+Precision: TypeAlias = Literal["fast", "default", "high"] | None
 Save: TypeAlias = Literal["input", "output", "mask"] | None
 '''
 OUT_AND_PRECISION = ["out: Any = None", "precision: Precision = None"]

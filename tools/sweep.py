@@ -142,13 +142,22 @@ def pytorch(case: Case) -> Callable[[Array], list[Array]] | None:
     return evaluate
 
 
-def fingerprint(case: Case) -> str:
+def fingerprint(case: Case, precision: str = "default") -> str:
     """Changes whenever the arithmetic of the value or the slope does."""
     formula = case.function._formula
-    op = formula.variant(formula.usual_selectors(case.parameters)).op
+    op = formula.variant(formula.usual_selectors(case.parameters), precision).op
     programs = [program_for(each, FLOAT32, (FLOAT32,)) for each in (op, partials(op, (0,), 1))]
     text = "\n".join(listing(dict(zip("ab", each.general, strict=False))) for each in programs)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def is_near_the_clip(case: Case, x: Array) -> Array | None:
+    """The gradient stops where the rounded output reaches clip, so that kink is placed only as well as this."""
+    if clip := case.parameters.get("clip"):
+        kink = case.parameters["alpha"] * np.log(np.expm1(clip / case.parameters["alpha"]))
+        if x[0] - 1e-5 < kink < x[-1] + 1e-5:
+            return np.abs(x - kink) <= 4 * np.spacing(x)
+    return None
 
 
 def sweep(case: Case, with_pytorch: bool) -> dict[str, Any]:
@@ -163,11 +172,8 @@ def sweep(case: Case, with_pytorch: bool) -> dict[str, Any]:
         floors = [plain[: len(x)]] * 2
         if 0.01 < abs(x[0]) < (np.inf if case.name == "snake" else 13):
             floors = [np.where(case.near_a_zero(x, order), 0.25, TINY).astype(np.float32) for order in (0, 1)]
-        if clip := case.parameters.get("clip"):
-            # The gradient stops where the rounded output reaches clip, so this kink is placed only as well as that.
-            kink = case.parameters["alpha"] * np.log(np.expm1(clip / case.parameters["alpha"]))
-            if x[0] - 1e-5 < kink < x[-1] + 1e-5:
-                floors[1] = np.where(np.abs(x - kink) <= 4 * np.spacing(x), np.float32(1e38), floors[1])
+        if (near := is_near_the_clip(case, x)) is not None:
+            floors[1] = np.where(near, np.float32(1e38), floors[1])
         for name, evaluate in libraries.items():
             for record, *operands in zip(worst[name], evaluate(x), true, floors, strict=True):
                 found = largest_error(*operands)

@@ -56,6 +56,15 @@ def test_a_small_tensor_gets_only_what_pays(rows, fused, recipes):
     assert (spy.fused, size) == (fused, (5 - recipes) * x.nbytes)
 
 
+@pytest.mark.parametrize("precision", ["fast", "default", "high"])
+def test_a_precision_is_that_of_a_call(precision):
+    x = torch.linspace(-9, 9, 1 << 15)
+    y = torch.compile(lambda x: F.gelu(x), backend="nonlin", options={"precision": precision})(x)
+    assert [each for each in ("fast", "default", "high") if torch.equal(y, nonlin.gelu(x, precision=each))] == [
+        precision
+    ]
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -60,6 +60,13 @@ def test_high_precision(gpu, dtype):
     assert_same(gpu, nonlin.mish, one_tile(dtype), precision="high")
 
 
+@pytest.mark.parametrize("name", ["gelu", "silu", "softplus", "tanh"])
+def test_fast_precision(gpu, name):
+    g, x = data_for(Case(name), DTYPES[2])
+    assert_same(gpu, getattr(nonlin, name), x, precision="fast")
+    assert_same(gpu, getattr(nonlin, name).grad, g, x, precision="fast")
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_gradients_from_the_output(gpu, dtype):
     g, x = data_for(Case("softplus"), dtype)

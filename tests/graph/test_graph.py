@@ -180,6 +180,15 @@ def test_an_executor_that_release_0_1_0_pickled_still_runs():
     close(run(graph.gradients(2 * executor.nodes[0], executor._sources[:1]), x=data)[0], 2 * dx)
 
 
+def test_a_pickled_node_keeps_its_precision():
+    data, node = np.linspace(-9, 9, 99, dtype=np.float32), nonlin.gelu(x, precision="fast")
+    np.testing.assert_array_equal(run(pickle.loads(pickle.dumps(node)), x=data), nonlin.gelu(data, precision="fast"))
+    op = node._op
+    old = type(op).__new__(type(op))
+    old.__setstate__({name: each for name, each in vars(op).items() if name != "precision"} | {"high": True})
+    assert old.precision == "high"  # from the flag that release 0.1.0 wrote
+
+
 def test_dtypes():
     half, single = X.astype(np.float16), X.astype(np.float32)
     assert run(x * w, x=half, w=single).dtype == np.float32

@@ -166,6 +166,22 @@ def test_a_copy_draws_from_the_same_stream(duplicate):
     assert not torch.equal(dropped(module), expected)
 
 
+def test_a_precision_lasts_until_another_is_given():
+    def runs_at(module, precision):
+        return torch.equal(module(x), nonlin.gelu(x, precision=precision))
+
+    x, model = torch.linspace(-9, 9, 1000), nn.Sequential(nn.GELU(), nn.Identity())
+    nt.patch(model, precision="fast")
+    assert runs_at(model, "fast") and runs_at(reloaded(model), "fast") and not runs_at(model, "default")
+    nt.patch(model, recompute=True)
+    assert runs_at(model, "fast")
+    for precision in ("high", "default"):
+        nt.patch(model, precision=precision)
+        assert runs_at(model, precision)
+    with pytest.raises(ValueError, match="patch: precision must be 'fast', 'default' or 'high', got 'low'"):
+        nt.patch(model, precision="low")
+
+
 @pytest.mark.parametrize("duplicate", [copy.copy, lambda module: module._replicate_for_data_parallel()])
 def test_a_shallow_copy_reads_its_own_attributes(duplicate):
     nt.patch(module := nn.LeakyReLU(0.5), recompute=True)

@@ -243,7 +243,7 @@ def test_a_trace_comes_back_with_every_field(loads):
         ours, theirs = sent[name]._formula, got[name]._formula
         assert theirs is not ours and contents(theirs) == contents(ours)
         assert {key: contents(each) for key, each in theirs.variants.items()} == {
-            key: contents(each) for key, each in ours.variants.items() if not each.op.high
+            key: contents(each) for key, each in ours.variants.items() if each.op.precision == "default"
         }
 
 

@@ -126,6 +126,11 @@ def calls(everything):
         if everything or not k:
             dtype = DTYPES[(k + 1) % 3]
             yield f"{case} {dtype} high", partial(case.evaluate, whole_line(dtype), precision="high")
+            for order in (0, 1):
+                yield (
+                    f"{case} fast order {order}",
+                    partial(case.evaluate, whole_line(DTYPES[2]), order, precision="fast"),
+                )
     for dtype in DTYPES if everything else DTYPES[2:3]:
         yield f"every primitive {dtype}", partial(every_primitive, whole_line(dtype))
         for name, call in (*_layout_calls(dtype), *_reduction_calls(dtype, everything)):

@@ -57,7 +57,7 @@ def worst_errors(case, dtype, count, orders, compute):
     return worst
 
 
-def eagerly(case, library, convert, orders):
+def eagerly(case, library, convert, orders, **options):
     """A `compute` for `worst_errors` that runs each op with `library`, on the arrays that `convert` makes."""
 
     def apply(op, args, out=()):
@@ -66,7 +66,7 @@ def eagerly(case, library, convert, orders):
 
     def compute(x):
         with mock.patch.object(FRONTEND, "apply", apply), np.errstate(all="ignore"):
-            return [case.evaluate(x, order) for order in range(orders)]
+            return [case.evaluate(x, order, **options) for order in range(orders)]
 
     return compute
 

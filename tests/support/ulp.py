@@ -30,6 +30,12 @@ def ulp_errors(got, true, relaxed=False):
     return np.where(np.isnan(errors), np.inf, errors)
 
 
+def fast_errors(got, true):
+    """The distance of each result from its true value, over max(1, |true|). An infinity counts as 2^128."""
+    got, true = (np.clip(np.array(each, np.float64), -(2.0**128), 2.0**128) for each in (got, [*map(float, true)]))
+    return np.nan_to_num(np.abs(got - true) / np.maximum(1, np.abs(true)), nan=np.inf)
+
+
 def every_finite(dtype):
     """All finite values of a 16-bit type."""
     values = np.arange(1 << 16, dtype=np.uint16).view(dtype)

@@ -119,7 +119,7 @@ class _Bound:
     def __init__(self, f: Activation, inputs: Sequence[Any]) -> None:
         values = f._formula.bind(tuple(inputs), {})
         pattern = f._resolver.pattern(registry.unwrapped(values))
-        variant = variant_of(f._formula, pattern, values, False)
+        variant = variant_of(f._formula, pattern, values)
         self._f, self._given, self.is_shape_aware = f, inputs, is_shape_aware(variant.op)
         self._updated = {sources_of(pattern, variant)[position] for position, _ in variant.updates}
         self._free = [k for k, each in enumerate(inputs) if k in {*pattern.runtime} - self._updated and _is_real(each)]

@@ -60,7 +60,7 @@ class Stages:
         op, variant = shaped.framed(seeded=True), shaped.variant
         self.op, self._dtype = vjp(op, variant.data, variant.op.reals) if backward else op, dtype
         self.names, self._shaped = result_names(self.op), shaped
-        self._compute = compute_type(dtype, high=op.high)
+        self._compute = compute_type(dtype, op.precision)
         assert self.op.frame is not None
         self._frame = self.op.frame
         self._temporaries: dict[Array, str] = {}

@@ -29,7 +29,7 @@ class Activation(SavedByName):
     A call takes the formula's arguments, and these keywords:
 
     out        an array to write into, or a tuple of them; each is exactly an input or disjoint from all of them
-    precision  "high" computes in float64 and rounds once
+    precision  "fast" is within 1e-5·max(1, |result|); "high" computes in float64 and rounds once
     save       what autograd keeps, if not the fewest bytes: "input", "output" or "mask"
     """
 
@@ -85,7 +85,7 @@ class Activation(SavedByName):
                 raise TypeError(
                     f"{formula.name}: inside a formula it takes no out or save; give those to the outer call"
                 )
-            variant = variant_of(formula, pattern, values, False)
+            variant = variant_of(formula, pattern, values)
             results: Sequence[Any] = inlined(formula, variant, spread(formula, pattern, variant, values))
             return tuple(results) if variant.several else results[0]
         call = self._resolver.resolve(values, precision, updating=True)

@@ -96,7 +96,7 @@ def _static(formula: Formula, name: str, value: Any) -> Any:
     return value
 
 
-def variant_of(formula: Formula, pattern: Pattern, values: Sequence[Any], high: bool) -> Variant:
+def variant_of(formula: Formula, pattern: Pattern, values: Sequence[Any], precision: str = "default") -> Variant:
     selectors: list[Any] = [RUNTIME] * len(formula.names)
     if formula.inplace is not None:
         selectors[formula.inplace] = False
@@ -111,7 +111,7 @@ def variant_of(formula: Formula, pattern: Pattern, values: Sequence[Any], high: 
     try:
         if pattern.frontend is None:
             return formula.nested(tuple(selectors), values)
-        return formula.variant(tuple(selectors), high, values)
+        return formula.variant(tuple(selectors), precision, values)
     except TypeError as error:
         for k in pattern.selectors:
             if values[k] is None and formula.defaults[k] is not None and formula.names[k] not in formula.static:

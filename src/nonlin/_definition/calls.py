@@ -12,6 +12,7 @@ from nonlin._definition.inlining import channel_uses, marked_for_channels, shape
 from nonlin._definition.vectors import as_number, entries_of
 from nonlin._frontends import registry
 from nonlin._frontends.base import Frontend
+from nonlin._kernels.dtypes import precision_of
 from nonlin._kernels.framing import Seeding, framed, is_shape_aware
 from nonlin._kernels.op import Op
 
@@ -102,13 +103,12 @@ class Resolver:
         formula, pattern = self.formula, self.pattern(values)
         if pattern.frontend is None:
             raise TypeError(f"{formula.name}: a formula can call an activation, but not its gradient or derivative")
-        if precision is not None and precision not in ("default", "high"):
-            raise ValueError(f"{formula.name}: precision must be 'default' or 'high', got {precision!r}")
+        precision = precision_of(precision, formula.name)
         key = (precision, *[tuple(values[k]) if type(values[k]) is list else values[k] for k in pattern.selectors])
         is_fixed = all(map(_is_fixed, key))
         variant = pattern.variants.get(key) if is_fixed else None
         if variant is None:
-            variant = variant_of(formula, pattern, values, precision == "high")
+            variant = variant_of(formula, pattern, values, precision)
             if is_fixed and not variant.vectors:
                 pattern.variants[key] = variant
         frontend, ready, sources = pattern.frontend, values, sources_of(pattern, variant)

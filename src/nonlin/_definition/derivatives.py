@@ -108,7 +108,7 @@ def request(resolver: Resolver, method: str, args: tuple[Any, ...], written: Map
 def _gradients(resolver: Resolver, values: Sequence[Any], g: Any) -> dict[int, Any]:
     """By the index of their result."""
     formula, pattern = resolver.formula, resolver.pattern(values)
-    if pattern.frontend is None or not (variant := variant_of(formula, pattern, values, False)).several:
+    if pattern.frontend is None or not (variant := variant_of(formula, pattern, values)).several:
         return {0: g}
     count = len(variant.op.outputs)
     if not isinstance(g, tuple | list) or len(g) != count:

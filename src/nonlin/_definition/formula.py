@@ -185,30 +185,32 @@ class Formula:
             for position, value in enumerate(values)
         )  # fmt: skip
 
-    def variant(self, selectors: tuple[Any, ...], high: bool = False, values: Sequence[Any] | None = None) -> Variant:
+    def variant(
+        self, selectors: tuple[Any, ...], precision: str = "default", values: Sequence[Any] | None = None
+    ) -> Variant:
         """`selectors` has a value for each argument: the value itself, or RUNTIME. Of the call's `values`, by default
         the defaults and examples, only the lengths of those that the formula indexes matter."""
         values = self.bind((), self.examples) if values is None else values
-        key, found = self._known(self._key(selectors, high), values)
+        key, found = self._known(self._key(selectors, precision), values)
         if found is None:
-            if high:
-                plain = self.variant(selectors, False, values)
-                found = plain._replace(op=replace(plain.op, high=True))
+            if precision != "default":
+                plain = self.variant(selectors, "default", values)
+                found = plain._replace(op=replace(plain.op, precision=precision))
             else:
                 found = self._trace(selectors, values)
                 if _captures(found.op):
                     raise FormulaError(f"{self.name}: uses an argument of another formula; pass that in as an argument")
             self.variants.setdefault(key, found)
-            return self.variant(selectors, high, values)  # another thread's may be there, even for other lengths
+            return self.variant(selectors, precision, values)  # another thread's may be there, even for other lengths
         return found
 
     def nested(self, selectors: tuple[Any, ...], values: Sequence[Any]) -> Variant:
         """For a call inside another formula, whose arguments this one may capture and may have the names of."""
-        if (found := self._known(self._key(selectors, False), values)[1]) is not None:
+        if (found := self._known(self._key(selectors, "default"), values)[1]) is not None:
             return found
         apart = self._trace(selectors, values, f"[{next(_nested)}]")
         lengths = [range(dict(apart.vectors).get(position, 0)) for position in range(len(values))]
-        return apart if _captures(apart.op) else self.variant(selectors, False, lengths)
+        return apart if _captures(apart.op) else self.variant(selectors, "default", lengths)
 
     def vectors(self, given: Mapping[str, Any]) -> list[str]:
         """The arguments that are indexed, or are a norm's weights. The trace is not kept: globals may yet change."""
@@ -222,10 +224,10 @@ class Formula:
         weights = [each.args[0] for each in marks if each.op == "per_channel" or (each.op == "shaped" and each.attr[2])]
         return [*(self.names[position] for position, _ in variant.vectors), *map(label, variables(weights))]
 
-    def _key(self, selectors: tuple[Any, ...], high: bool) -> tuple[Any, ...]:
+    def _key(self, selectors: tuple[Any, ...], precision: str) -> tuple[Any, ...]:
         """1, 1.0 and True are equal, and so are the two zeros, but a formula can tell them apart."""
         static = [selectors[self._positions[name]] for name in self.static]
-        return (*selectors, high, *map(repr, filter(_is_ambiguous, static)))
+        return (*selectors, precision, *map(repr, filter(_is_ambiguous, static)))
 
     def _known(self, key: tuple[Any, ...], values: Sequence[Any]) -> tuple[tuple[Any, ...], Variant | None]:
         """Only a trace can tell which lengths matter. Where they are not its own, they lengthen the key."""

@@ -138,8 +138,9 @@ def _variant_of(formula: Formula, trace: Record) -> Variant:
 
 
 def plain_formula(formula: Formula) -> Record:
-    """Without its function. Traces for `precision="high"` are left out, since they follow from the others."""
-    count, variants = len(formula.names), list(formula.variants.items())
+    """Without its function. Traces for another precision are left out, since they follow from the default's."""
+    count = len(formula.names)
+    variants = [(key, each) for key, each in list(formula.variants.items()) if key[count] == "default"]
     return {
         "name": formula.name,
         "inputs": formula.data_count,
@@ -148,7 +149,7 @@ def plain_formula(formula: Formula) -> Record:
         "channelwise": formula.channelwise,
         "examples": plain(dict(formula.examples)),
         "static": formula.static,
-        "traces": [_plain_trace(key[:count], key[count + 1 :], each) for key, each in variants if not key[count]],
+        "traces": [_plain_trace(key[:count], key[count + 1 :], each) for key, each in variants],
     }
 
 
@@ -164,5 +165,5 @@ def formula_of(record: Record, function: Any) -> Formula:
         static=record.get("static", ()),
     )
     for trace in record["traces"]:
-        formula.variants[*value_of(trace["selectors"]), False, *trace["lengths"]] = _variant_of(formula, trace)
+        formula.variants[*value_of(trace["selectors"]), "default", *trace["lengths"]] = _variant_of(formula, trace)
     return formula

@@ -143,7 +143,7 @@ def _function(op: Op, numbers: tuple[int, ...]) -> Callable[..., Sequence[Any]]:
     constants = [op.inputs[position] for position in numbers if position in op.parameters]
 
     def run(*given: Any) -> list[Any]:
-        compute = dtypes.compute_type(result_type(op, JAX.dtype_of(given[0])), high=op.high)
+        compute = dtypes.compute_type(result_type(op, JAX.dtype_of(given[0])), op.precision)
         args = [JAX.cast(arg, compute) if position in numbers else arg for position, arg in enumerate(given)]
         call = Evaluation(op, args, JAX)
         inputs = call.inputs(range(len(args)))
@@ -192,7 +192,7 @@ class JaxFrontend(ImmutableFrontend):
         if names[0] == "bool" and (led := led_by_floats(op, args))[0] is not op:
             return self.compute(*led)
         result, function = _prepared(op, names)
-        if op.high and result.kind == "float" and not jax.config.read("jax_enable_x64"):
+        if op.precision == "high" and result.kind == "float" and not jax.config.read("jax_enable_x64"):
             raise ValueError(
                 f"{op.name}: precision='high' computes in float64, which JAX has only after "
                 "jax.config.update('jax_enable_x64', True)"

@@ -56,7 +56,7 @@ def violation(op: Op, args: Sequence[Any], wide: bool, library: Library | None) 
         if exact:
             values, reader = [_in_numpy(value, reader) for value in values], NUMPY
         inputs = {op.inputs[position]: value for position, value in zip(positions, values, strict=True)}
-        dtype = dtypes.FLOAT64 if wide or exact or op.high else dtypes.FLOAT32
+        dtype = dtypes.FLOAT64 if wide or exact or op.precision == "high" else dtypes.FLOAT32
         with np.errstate(all="ignore"):
             found = _exactly(requirement.condition, inputs) if exact and any(map(_is_large, values)) else None
             if found is None:

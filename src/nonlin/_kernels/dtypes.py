@@ -25,6 +25,14 @@ INTEGERS = (
 BY_NAME = {dtype.name: dtype for dtype in (*FLOATS, *INTEGERS, BOOL)}
 ACCEPTED = "float16, bfloat16, float32 or float64"
 
+PRECISIONS = "fast", "default", "high"
+
+
+def precision_of(given: str | None, caller: str) -> str:
+    if given is not None and given not in PRECISIONS:
+        raise ValueError(f"{caller}: precision must be 'fast', 'default' or 'high', got {given!r}")
+    return given or "default"
+
 
 def rounding_type(name: str | None, result: DType, compute: DType) -> DType:
     """What a `stored` node with this attribute rounds to. A type that is wider than the compute type does nothing."""
@@ -32,8 +40,8 @@ def rounding_type(name: str | None, result: DType, compute: DType) -> DType:
     return dtype if dtype.size <= compute.size else compute
 
 
-def compute_type(dtype: DType, *, high: bool) -> DType:
+def compute_type(dtype: DType, precision: str = "default") -> DType:
     """The type in which results of `dtype` are computed."""
     if dtype.kind in ("int", "uint"):
         return dtype
-    return FLOAT64 if high or dtype.size == 8 else FLOAT32
+    return FLOAT64 if precision == "high" or dtype.size == 8 else FLOAT32

@@ -303,7 +303,7 @@ def _interned(op: Op, inputs: tuple[Expr, ...], outputs: tuple[Expr, ...], packe
         outputs=outputs,
         axes=(packed, *[None] * (len(inputs) - 1)),
         parameters=tuple(range(min(op.parameters, default=len(inputs)), len(inputs))),
-        high=op.high or is_wide,
+        precision="high" if is_wide else op.precision,
         integers=False,
         frame=frame,
     )

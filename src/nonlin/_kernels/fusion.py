@@ -39,7 +39,7 @@ def applied(op: Op, given: Mapping[Expr, Expr], *, declarations: bool = True) ->
 
 def closed(
     inputs: Mapping[Expr, str], outputs: Sequence[Expr], like: Sequence[int | None],
-    requirements: Sequence[Requirement], *, high: bool,
+    requirements: Sequence[Requirement], precision: str,
 ) -> Op:  # fmt: skip
     """The op that computes `outputs` from these leaves, each of which has the name that errors give it.
 
@@ -48,15 +48,15 @@ def closed(
     names = {leaf: variable(f"{label}[{k}]") for k, (leaf, label) in enumerate(inputs.items())}
     roots = substitute([*outputs, *(each.condition for each in requirements)], names)
     checks = tuple(map(Requirement, roots[len(outputs) :], (each.message for each in requirements)))
-    return _shared(tuple(names.values()), tuple(roots[: len(outputs)]), tuple(like), checks, high)
+    return _shared(tuple(names.values()), tuple(roots[: len(outputs)]), tuple(like), checks, precision)
 
 
 @lru_cache(maxsize=256)
 def _shared(
     inputs: tuple[Expr, ...], outputs: tuple[Expr, ...], like: tuple[int | None, ...],
-    requirements: tuple[Requirement, ...], high: bool,
+    requirements: tuple[Requirement, ...], precision: str,
 ) -> Op:  # fmt: skip
-    return Op(FUSED, inputs, outputs, like, (None,) * len(inputs), requirements=requirements, high=high)
+    return Op(FUSED, inputs, outputs, like, (None,) * len(inputs), requirements=requirements, precision=precision)
 
 
 @derived
@@ -114,7 +114,7 @@ def nodes_among(args: Iterable[N | float | Spec]) -> list[N]:
 
 class _Loop(NamedTuple):
     spec: Spec
-    high: bool
+    precision: str
     device: Any
 
 
@@ -156,7 +156,7 @@ class _Chains(Generic[N]):
     def chain(self, node: N, op: Op) -> _Chain:
         step, checked = self.steps[node], _checked_inputs(op)
         shapes = [spec.shape if spec else () for spec in map(self.spec, step.args)]
-        loop = _Loop(Spec(broadcast_shape(op, shapes), step.dtype), op.high, step.device)
+        loop = _Loop(Spec(broadcast_shape(op, shapes), step.dtype), op.precision, step.device)
         self.costs[node], needs_rounding = _profile(op)
         read: dict[int, Any] = {position: step.args[position] for position in read_inputs(op)}
         inlined = {
@@ -206,7 +206,7 @@ class _Chains(Generic[N]):
                 operands[variable(f"model[{len(like)}]")] = self.specs[node]
 
         inputs = {leaf: self.labels.get(leaf, "input") for leaf in operands}
-        op = closed(inputs, outputs, like, requirements, high=loop.high)
+        op = closed(inputs, outputs, like, requirements, loop.precision)
         return Pass(tuple(nodes), op, tuple(operands.values()), loop.device, loop.spec)
 
     def alone(self, node: N) -> Pass[N]:

@@ -180,7 +180,7 @@ def check_boolean(op: Op, position: int, dtype: DType) -> None:
 
 def output_type(op: Op, result: DType, like: DType) -> DType:
     """The dtype of the gradient of an input of dtype `like`. That of a number or an integer is the compute type."""
-    return like if like.kind == "float" else dtypes.compute_type(result, high=op.high)
+    return like if like.kind == "float" else dtypes.compute_type(result, op.precision)
 
 
 def results_of(op: Op, operands: Sequence[Operand]) -> list[Operand]:

@@ -68,12 +68,18 @@ class Op:
     parameters: tuple[int, ...] = ()  # positions of the inputs that are parameters, not data
     unbroadcast: tuple[int, ...] = ()  # positions of the inputs that must have exactly the broadcast shape
     requirements: tuple[Requirement, ...] = ()
-    high: bool = False  # precision="high"
+    precision: str = "default"
     integers: bool = False  # integer arrays stay integer
     save: str | None = None  # what autograd keeps by default, if not the smallest that gives the same bits
     frame: Frame | None = None
     cache: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
     plans: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)  # by the layouts of the arguments
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The graphs that release 0.1.0 pickled have a flag in place of the precision."""
+        vars(self).update(state)
+        if vars(self).pop("high", False):
+            vars(self)["precision"] = "high"
 
     @cached_property
     def names(self) -> tuple[str, ...]:

@@ -52,7 +52,7 @@ class Placement:
 
     def accuracy(self, all_stages: Sequence[Stage], stage: Stage) -> DType:
         """The dtype whose polynomials a stage uses. All large stages use the same, so that they agree on each value."""
-        if stage.op.high or self.result is FLOAT64:
+        if stage.op.precision == "high" or self.result is FLOAT64:
             return FLOAT64
         gradients = [result.dtype for result, like in zip(self.results, self.op.like, strict=True) if like is not None]
         has_rough_tanh = any(

@@ -40,13 +40,13 @@ class Prices:
         self, op: Op, slopes: Slopes, weights: Sequence[Weight], result: DType, shares: Sequence[float]
     ) -> None:
         self._op, self._slopes, self._result, self._shares = op, slopes, result, shares
-        self._compute = dtypes.compute_type(result, high=False)
+        self._compute = dtypes.compute_type(result)
         self._sizes = {each: weight.size for each, weight in zip(op.inputs, weights, strict=True)}
         self.arrays = {
             each for each, weight in zip(op.inputs, weights, strict=True) if weight.dtype is not dtypes.NUMBER
         }
         types = self._types(weights)
-        self.types = {expr: dtype for expr, dtype in types.items() if not op.high or self._cast(expr)}
+        self.types = {expr: dtype for expr, dtype in types.items() if op.precision != "high" or self._cast(expr)}
         self.sums = {expr for expr in slopes.sums if self.share(expr) <= _FEW}
         if op.frame is not None:
             self.types |= {expr: dtypes.FLOAT64 for expr in (*self.types, *self.sums) if self._is_small(expr)}

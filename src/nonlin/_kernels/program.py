@@ -62,10 +62,12 @@ def _shortened(rare: Expr) -> Expr:
     return reduce(or_, [term for term in terms if term not in implied], FALSE)
 
 
-def _precision(compute: DType, result: DType, output: DType) -> precision.Precision:
+def _precision(op: Op, compute: DType, result: DType, output: DType) -> precision.Precision:
     """A gradient that is wider than the result, as in mixed precision, gets the accuracy of its own type."""
     if compute is dtypes.FLOAT64:
         return precision.FLOAT64 if dtypes.FLOAT64 in (result, output) else precision.HIGH
+    if op.precision == "fast":
+        return precision.FAST
     if result is output is dtypes.BFLOAT16:
         return precision.BFLOAT16
     return precision.FLOAT16 if result.size == output.size == 2 else precision.FLOAT32
@@ -91,9 +93,9 @@ def _without_shortcuts(roots: Sequence[Expr], arm: int) -> list[Expr]:
 @derived
 def program_for(op: Op, result: DType, outputs: tuple[DType, ...]) -> Program:
     """`result` is the dtype of the activation's result, and `outputs` has one for each of the op's outputs."""
-    compute = dtypes.compute_type(result, high=op.high)
+    compute = dtypes.compute_type(result, op.precision)
     if compute.kind == "float":
-        precisions = [_precision(compute, result, dtype if dtype.kind == "float" else result) for dtype in outputs]
+        precisions = [_precision(op, compute, result, dtype if dtype.kind == "float" else result) for dtype in outputs]
         roots = [(part, each) for output, each in zip(op.outputs, precisions, strict=True) for part in parts(output)]
         together = {each: iter(lower([root for root, own in roots if own is each], each)) for each in set(precisions)}
         lowered = [next(together[each]) for _, each in roots]

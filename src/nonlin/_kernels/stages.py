@@ -73,7 +73,7 @@ class _Stager:
     def __init__(self, op: Op, result: DType, wide_inputs: tuple[int, ...], options: Options) -> None:
         assert op.frame is not None
         self.op, self.frame, self.spans, self.result, self.options = op, op.frame, op.spans, result, options
-        self.compute = compute_type(result, high=op.high)
+        self.compute = compute_type(result, op.precision)
         self.arrays: dict[Expr, Array] = {}  # by the leaf through which each is read
         self.jobs: dict[Array, _Job] = {}
         self.leaves: dict[tuple[Expr, bool], Expr] = {}  # by what each holds, and whether that is rounded
@@ -236,7 +236,8 @@ class _Stager:
     def stage(self, jobs: Sequence[_Job]) -> Stage:
         values, is_small = [job.value for job in jobs], self.frame.is_small(jobs[0].span)
         leaves = inputs_of(values)
-        op = closed(dict.fromkeys(leaves, "input"), values, [None] * len(jobs), (), high=self.op.high or is_small)
+        precision = "high" if is_small else self.op.precision
+        op = closed(dict.fromkeys(leaves, "input"), values, [None] * len(jobs), (), precision)
         return Stage(
             op, jobs[0].span, is_small, tuple(map(self.arrays.__getitem__, leaves)), tuple(job.target for job in jobs)
         )
@@ -248,13 +249,8 @@ def side_by_side(group: Sequence[Stage]) -> Stage:
         {leaf: variable(f"stage[{k}][{n}]") for n, leaf in enumerate(each.op.inputs)} for k, each in enumerate(group)
     ]
     values = [y for each, own in zip(group, names, strict=True) for y in substitute(each.op.outputs, own)]
-    op = closed(
-        {leaf: "input" for own in names for leaf in own.values()},
-        values,
-        [None] * len(values),
-        (),
-        high=group[0].op.high,
-    )
+    inputs = {leaf: "input" for own in names for leaf in own.values()}
+    op = closed(inputs, values, [None] * len(values), (), group[0].op.precision)
     return group[0]._replace(op=op, reads=sum((e.reads for e in group), ()), writes=sum((e.writes for e in group), ()))
 
 

@@ -10,10 +10,11 @@ from nonlin._ir.primitives import fma
 from nonlin._ir.walk import evaluated_arguments, rebuild, transform
 from nonlin._numerics import coefficients
 from nonlin._numerics.exponential import near_limit
-from nonlin._numerics.machine import at_most, shortcut
+from nonlin._numerics.machine import at_least, at_most, shortcut
 from nonlin._numerics.precision import Precision
 
 ERFINV_REACH = {"float32": 16, "float64": 36.125}  # −ln(1 − x²) at the float below 1, rounded up
+CDF_REACH = 6.125  # from here on the fast tier takes Φ for 1
 _MISH_REACH = 21.5  # here mish's gate and its slope round to 1, and e⁴ˣ is still a float32
 
 
@@ -91,8 +92,24 @@ class Composites:
         """e·(e³ + 4e² + (4x + 6)·e + 4x + 4)/d². Expanding the square keeps it from doubling the rounding of d."""
         t, e, d = self._mish_terms(x)
         numerator = fma(e, fma(e, e + 4, fma(4, t, 6)), fma(4, t, 4))
-        square = d * d if self.precision.has_spare_bits else fma(e, fma(e, fma(e, e + 4, 8), 8), 4)
+        square = d * d if self.precision.is_narrow else fma(e, fma(e, fma(e, e + 4, 8), 8), 4)
         return p.exp(numerator, t) / square
+
+    # The normal distribution
+
+    def normal_cdf(self, a: Expr, x: Expr) -> Expr:
+        """Only the fast tier's is a composite. Its Φ(−t) is the eighth power of a polynomial with a root at the reach,
+        which needs no exponential and no division, is never negative, and ends in an exact 0."""
+        if not self.precision.is_fast:
+            return p.normal_cdf(a, x)
+        t = at_most(abs(x), CDF_REACH)
+        tail = (CDF_REACH - t) * self._series(t, coefficients.NORMAL_ROOT)
+        for _ in range(3):
+            tail = tail * tail
+        if a is x:
+            return fma(-t, tail, at_least(x, -0.0))
+        cdf = select(x < 0, tail, 1 - tail)
+        return a * cdf if a.op == "const" else apply("times", cdf, a)
 
     # The inverse error function
 

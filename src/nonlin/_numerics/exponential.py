@@ -42,7 +42,7 @@ class Exponential:
     @property
     def _first(self) -> Expr:
         """The part of n that goes into the head."""
-        shifter, reach = _shifter(self.precision), self.precision.max_exponent - 2
+        shifter, reach = _shifter(self.precision), self.precision.reach
         return at_least(self.shifted if self.decaying else at_most(self.shifted, shifter + reach), shifter - reach)
 
     def _power_of_two(self, shifted: Expr) -> Expr:
@@ -81,12 +81,12 @@ class Exponential:
 
 def near_limit(precision: Precision) -> float:
     """Up to this |u|, 2ⁿ needs no splitting."""
-    return precision.round((precision.max_exponent - 3) * LN2)
+    return precision.round((precision.reach - 1) * LN2)
 
 
 def far_limit(precision: Precision) -> float:
     """At this |u| both powers of two are used up: the result is 0 or inf."""
-    return precision.round((2 * precision.max_exponent - 2) * LN2)
+    return precision.round((precision.reach + precision.max_exponent) * LN2)
 
 
 def _shifter(precision: Precision) -> float:
@@ -94,10 +94,10 @@ def _shifter(precision: Precision) -> float:
     return precision.shifter + precision.max_exponent
 
 
-def nearest_multiple(u: Expr, step: Fraction, precision: Precision) -> tuple[Expr, Expr]:
-    """(n plus a constant, n) for n = round(u/step)."""
-    shifted = fma(u, precision.round(1 / step), _shifter(precision))
-    return shifted, shifted - _shifter(precision)
+def nearest_multiple(u: Expr, step: Fraction, precision: Precision, less: int = 0) -> tuple[Expr, Expr]:
+    """(n plus a constant, n) for n = round(u/step). A shift makes 2 to the power n − `less` of the first."""
+    shifted = fma(u, precision.round(1 / step), _shifter(precision) - less)
+    return shifted, shifted - (_shifter(precision) - less)
 
 
 @lru_cache(maxsize=256)  # rational arithmetic is most of the time that an exponential takes to lower

@@ -11,7 +11,7 @@ from functools import partial
 from nonlin._ir.expr import ONE, Expr, apply, const, select
 from nonlin._ir.primitives import LN2, LN10, SCALED, fma
 from nonlin._ir.walk import evaluated_arguments, rebuild, topological, values_only
-from nonlin._numerics import exponential, logarithm, logistic, normal, remainder, trigonometric
+from nonlin._numerics import exponential, fast, logarithm, logistic, normal, remainder, trigonometric
 from nonlin._numerics.composite import Composites
 from nonlin._numerics.doubleword import Pair
 from nonlin._numerics.machine import at_least, at_most, flip_sign, horner, shortcut
@@ -53,6 +53,10 @@ _ROUTINES: dict[str, Callable[..., Expr]] = {
     "sin_squared": trigonometric.sin_squared,
     "atan": trigonometric.atan,
 }
+_FAST_ROUTINES: dict[str, Callable[..., Expr]] = {
+    **_ROUTINES, "gate": fast.gate, "bell": fast.bell, "tanh": fast.tanh, "half_tanh": fast.half_tanh,
+}  # fmt: skip
+_BOUNDED = frozenset({"gate", "bell", "half_tanh", "softplus_excess"})  # too flat to magnify an argument's error
 _TAKE_A_PAIR = SCALED - {"gaussian", "normal_cdf"} | {"half_tanh", "sin", "cos", "sin_squared"}
 _RATES = 2.0**-4, 2.0**4  # their powers have to be ordinary coefficients
 _WIDENED = frozenset({"add", "sub", "mul", "times", "neg", "wide"})
@@ -73,17 +77,17 @@ def _root_of_minus_square(u: Expr) -> Expr | None:
 
 class _Lowering:
     def __init__(self, precision: Precision) -> None:
-        self.precision = precision
+        self.precision, self.routines = precision, _FAST_ROUTINES if precision.is_fast else _ROUTINES
         self.lowered: dict[Expr, Expr] = {}
 
     def visit(self, expr: Expr) -> Expr:
         args: list[Expr | Pair] = [self.lowered[arg] for arg in evaluated_arguments(expr)]
         if expr.op == "exp" and (x := _root_of_minus_square(expr.args[1])) is not None:
             return normal.exp_of_minus_square(self.lowered[expr.args[0]], self.lowered[x], self.precision)
-        if expr.op in _ROUTINES:
+        if expr.op in self.routines:
             if expr.op in _TAKE_A_PAIR:
-                args[-1] = self.argument(expr.args[-1])
-            return _ROUTINES[expr.op](*args, self.precision)
+                args[-1] = self.argument(expr.args[-1], self.precision.is_fast and expr.op in _BOUNDED)
+            return self.routines[expr.op](*args, self.precision)
         if expr.op == "const":
             return const(self.precision.round(expr.attr))
         if expr.op == "wide":
@@ -104,7 +108,7 @@ class _Lowering:
                 return apply("fma", *self.lowered[term].args, self.lowered[other])
         return self.lowered[a] + self.lowered[b]
 
-    def argument(self, u: Expr) -> Pair:
+    def argument(self, u: Expr, is_rough: bool) -> Pair:
         """Negations and constant factors are taken off, inside and outside `wide`."""
         rate, wide = Fraction(1), False
         while True:
@@ -116,11 +120,11 @@ class _Lowering:
             else:
                 break
             u = u.args[-1]
-        pair = (self.widened(u) if wide else Pair(self.lowered[u]))._replace(rate=abs(rate))
+        pair = (self.widened(u) if wide and not is_rough else Pair(self.lowered[u]))._replace(rate=abs(rate))
         return pair if rate > 0 else pair.negated()
 
     def widened(self, root: Expr) -> Pair:
-        if self.precision.has_spare_bits:
+        if self.precision.is_narrow:
             return Pair(self.lowered[root])
         pairs: dict[Expr, Pair] = {}
         for expr in topological([root], lambda expr: expr.args if expr.op in _WIDENED else ()):
@@ -151,7 +155,7 @@ class _Lowering:
 
 def lower(roots: Sequence[Expr], precision: Precision) -> list[Expr]:
     composites = Composites(precision, horner, partial(flip_sign, precision=precision))
-    roots = composites.decompose(values_only(roots, narrow=precision.has_spare_bits))
+    roots = composites.decompose(values_only(roots, narrow=precision.is_narrow))
     lowering = _Lowering(precision)
     for expr in topological(roots, evaluated_arguments):
         lowering.lowered[expr] = lowering.visit(expr)

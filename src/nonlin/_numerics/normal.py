@@ -13,7 +13,7 @@ from nonlin._numerics.exponential import Exponential, far_limit, near_limit, nea
 from nonlin._numerics.machine import at_least, at_most, flip_sign, horner, shortcut, signbit
 from nonlin._numerics.precision import Precision
 
-ERF_REACH = {"float32": 4, "float64": 6}  # from here on erf rounds to 1
+ERF_REACH = {"fast": 4, "float32": 4, "float64": 6}  # from here on erf rounds to 1
 
 
 def _gaussian(x: Expr, rate: float, precision: Precision) -> tuple[Exponential, Expr]:
@@ -65,8 +65,13 @@ def erfc(x: Expr, precision: Precision) -> Expr:
     return select(signbit(x), 2 - tail, tail)
 
 
+def erf_name(precision: Precision) -> str:
+    """Formulas often add 1 to erf, so a narrow result gets the compute type's polynomial."""
+    return f"float{precision.width}" if precision.is_narrow else precision.name
+
+
 def erf(x: Expr, precision: Precision) -> Expr:
-    """1 − exp(−|x|·P(|x|)). Formulas often add 1 to it, so a narrow result gets the compute type's polynomial too."""
-    name = f"float{precision.width}"
+    """1 − exp(−|x|·P(|x|))"""
+    name = erf_name(precision)
     a = at_most(abs(x), ERF_REACH[name])
     return flip_sign(saturation(a * horner(a, coefficients.ERF[name]), Fraction(1), precision), x, precision)

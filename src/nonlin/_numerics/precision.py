@@ -15,7 +15,21 @@ class Precision:
     width: int
     fraction_bits: int
     max_exponent: int
-    has_spare_bits: bool  # the result is so much narrower than the compute type that rounding errors do not matter
+    has_spare_bits: bool  # the result is so much coarser than the compute type that rounding errors do not matter
+
+    @property
+    def is_fast(self) -> bool:
+        return self.name == "fast"
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether the inputs and the result have far fewer bits than the compute type."""
+        return self.has_spare_bits and not self.is_fast
+
+    @property
+    def reach(self) -> int:
+        """The largest exponent that an exponential takes in one piece. The fast sigmoids need room above it."""
+        return self.max_exponent - (16 if self.is_fast else 2)
 
     @property
     def largest(self) -> float:
@@ -49,6 +63,7 @@ class Precision:
 
 BFLOAT16 = Precision("bfloat16", 32, 23, 127, has_spare_bits=True)
 FLOAT16 = Precision("float16", 32, 23, 127, has_spare_bits=True)
+FAST = Precision("fast", 32, 23, 127, has_spare_bits=True)
 FLOAT32 = Precision("float32", 32, 23, 127, has_spare_bits=False)
 HIGH = Precision("high", 64, 52, 1023, has_spare_bits=True)
 FLOAT64 = Precision("float64", 64, 52, 1023, has_spare_bits=False)

@@ -81,7 +81,7 @@ def widened(value: Any, dtype: DType) -> Any:
     """PyTorch's kernels take no integer or boolean tensor beside a float, as NumPy's do."""
     if dtype.kind != "float" or not is_tensor(value) or value.is_floating_point():
         return value
-    return value.to(getattr(_torch(), dtypes.compute_type(dtype, high=False).name))
+    return value.to(getattr(_torch(), dtypes.compute_type(dtype).name))
 
 
 def empty(spec: Spec, device: Device) -> Any:

@@ -6,8 +6,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from nonlin._definition import Activation
+from nonlin._kernels.dtypes import PRECISIONS
 
-_ACCEPTED = {"precision": (None, "default", "high"), "save": (None, "input", "output", "mask")}
+_ACCEPTED = {"precision": (None, *PRECISIONS), "save": (None, "input", "output", "mask")}
 
 
 class WithOptions(nn.Module):

@@ -25,7 +25,7 @@ from nonlin._kernels.program import Program, program_for
 from nonlin._kernels.stages import Array, Stage
 
 _TERM = variable("term")
-_SAME = Op("sum", (_TERM,), (_TERM,), like=(None,), axes=(None,), high=True)
+_SAME = Op("sum", (_TERM,), (_TERM,), like=(None,), axes=(None,), precision="high")
 
 _MOST_AXES = 4  # unless the stages need more
 _REGISTERS, _OPERATIONS, _ELEMENTS = 96, 864, 32  # the most of a thread's block

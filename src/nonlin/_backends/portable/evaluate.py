@@ -37,14 +37,16 @@ class _Steps:
     """Expressions, expanded for a compute type and put in order."""
 
     def __init__(
-        self, roots: Sequence[Expr], compute: DType, result: DType, lacks: frozenset[str], spans: Spans | None = None
-    ) -> None:
+        self, roots: Sequence[Expr], compute: DType, result: DType, lacks: frozenset[str], spans: Spans | None = None,
+        is_fast: bool = False,
+    ) -> None:  # fmt: skip
         self._compute, self._result = compute, result
         if spans is not None:
             roots = steadied(roots, refine=compute is dtypes.FLOAT32, max_skips_nan="max" in lacks)
         real = compute.kind == "float"
         accuracy = precision.FLOAT64 if compute is dtypes.FLOAT64 else precision.FLOAT32
         accuracy = replace(accuracy, has_spare_bits=result is not compute)
+        accuracy = precision.FAST if is_fast and compute is dtypes.FLOAT32 else accuracy
         self._roots = expand(roots, accuracy, lacks) if real else for_integers(roots, compute)
         self._order = topological(self._roots, evaluated_arguments)
         rounded = accuracy.round if real else _whole
@@ -101,7 +103,7 @@ class _Steps:
 
 @derived
 def _steps(op: Op, roots: tuple[Expr, ...], compute: DType, result: DType, lacks: frozenset[str]) -> _Steps:
-    return _Steps(roots, compute, result, lacks, op.frame and op.spans)
+    return _Steps(roots, compute, result, lacks, op.frame and op.spans, op.precision == "fast")
 
 
 class Interpreter(NamedTuple):
@@ -124,7 +126,7 @@ def _as_bounds(array: Any, dtype: DType, library: Library) -> Any:
     source, (least, most) = library.dtype_of(array), limits(dtype)
     where, cast = library.function("where"), library.cast
     if source.kind == "float":
-        array = cast(array, source := dtypes.compute_type(source, high=False))
+        array = cast(array, source := dtypes.compute_type(source))
         below, above = array <= cast(float(least), source), array >= cast(float(most + 1), source)
         inside = cast(where(below | above | (array != array), cast(0.0, source), array), dtype)
         return where(below, cast(least, dtype), where(above, cast(most, dtype), inside))
@@ -144,7 +146,7 @@ class Evaluation:
         self._loops = Loops(op.frame, library.loop_sizes(op, args), library) if op.frame else None
         self._shape: Any = None if op.frame else library.broadcast_shape(op, args)
         self._result = result_type(op, self._dtype_at(0))
-        self._compute = dtypes.compute_type(self._result, high=op.high)
+        self._compute = dtypes.compute_type(self._result, op.precision)
         self.roots = tuple(part for output in op.outputs for part in parts(output))
         self.values = Interpreter(op, library, self._compute, self._result, self._loops)
 

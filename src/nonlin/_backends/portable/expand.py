@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from nonlin._backends.portable.exponential import native, polynomial
-from nonlin._backends.portable.functions import Functions, flip_sign
+from nonlin._backends.portable.functions import FastFunctions, Functions, flip_sign
 from nonlin._backends.portable.split import Rounded, Split
 from nonlin._ir.expr import MINUS_ONE, ONE, Expr, select
 from nonlin._ir.primitives import SCALED
@@ -65,7 +65,7 @@ class _Expansion:
         return Rounded(plain, select(abs(lost) < 0.5, lost, 0))
 
     def widened(self, u: Expr) -> Expr:
-        if self.precision.has_spare_bits:
+        if self.precision.is_narrow:
             return self.expanded[u]
         exact = self.split(u)
         return select(abs(exact.lo) < math.inf, exact.hi + exact.lo, self.expanded[u])
@@ -89,7 +89,8 @@ def expand(roots: Sequence[Expr], precision: Precision, lacks: frozenset[str]) -
     roots = composites.decompose(values_only(roots))
     order = topological(roots, evaluated_arguments)
     factors = {expr.args[0] for expr in order if expr.op in SCALED}
-    expansion = _Expansion(Functions(composites, lacks, has_factors=not factors <= {ONE, MINUS_ONE}))
+    functions = FastFunctions if precision.is_fast else Functions
+    expansion = _Expansion(functions(composites, lacks, has_factors=not factors <= {ONE, MINUS_ONE}))
     for expr in order:
         expansion.expanded[expr] = expansion.visit(expr)
     return [expansion.expanded[root] for root in roots]

@@ -66,7 +66,7 @@ def _reduced(u: Expr, precision: Precision) -> tuple[Expr, Expr]:
 
 def _two_powers(u: Expr, precision: Precision, *, decaying: bool) -> tuple[Expr, Expr, Expr]:
     """(2ᵏ, n − k, q) with eᵘ = 2ⁿ·(1 + q), where k is n unless that would leave the normal range."""
-    limit, reach = far_limit(precision), precision.max_exponent - 2
+    limit, reach = far_limit(precision), precision.reach
     n, q = _reduced(at_least(u if decaying else at_most(u, limit), -limit), precision)
     k = at_least(n if decaying else at_most(n, reach), -reach)
     return _power_of_two(k), n - k, q

@@ -22,14 +22,17 @@ from nonlin._ir.expr import ONE, ZERO, Expr, const, select
 from nonlin._ir.primitives import LN2, LN10, SQRT2
 from nonlin._numerics import coefficients
 from nonlin._numerics.composite import Composites
-from nonlin._numerics.exponential import far_limit
 from nonlin._numerics.machine import at_most
-from nonlin._numerics.normal import ERF_REACH
+from nonlin._numerics.normal import ERF_REACH, erf_name
 from nonlin._numerics.precision import Precision
 
 
 def flip_sign(x: Expr, by: Expr) -> Expr:
     return select(by < 0, -x, x)
+
+
+def _underflow(precision: Precision) -> float:
+    return (precision.max_exponent - 1) * float(LN2)
 
 
 def _corrected(expm1: Expr, lost: Expr) -> Expr:
@@ -127,7 +130,7 @@ class Functions:
 
     def _gaussian(self, x: Expr, rate: float) -> tuple[Exponential, Expr]:
         """exp(−rate·x²), and Φ(−|x|·√(2·rate)) divided by that, for a rate of 1/2 or 1."""
-        t = at_most(abs(x), math.sqrt(1.25 * far_limit(self.precision) / rate))  # where even e^(u/2) is exactly 0
+        t = at_most(abs(x), math.sqrt(2.5 * _underflow(self.precision) / rate))  # where even e^(u/2) is exactly 0
         square = Rounded(t * t) if self.precision.has_spare_bits else Split(t).times(Split(t)).rounded()
         z = t * SQRT2 if rate == 1 else t
         ratio = self._polynomial(z, coefficients.NORMAL_TAIL) / self._polynomial(z, coefficients.NORMAL_TAIL_DIVISOR)
@@ -149,7 +152,7 @@ class Functions:
         return select(x < 0, 2 - tail, tail)
 
     def erf(self, x: Expr) -> Expr:
-        name = f"float{self.precision.width}"
+        name = erf_name(self.precision)
         a = at_most(abs(x), ERF_REACH[name])
         below = self.expm1(ONE, Rounded(-a * polynomial(a, coefficients.ERF[name])))
         return select(x < 0, below, -below)
@@ -196,3 +199,30 @@ class Functions:
 
     def sin_squared(self, x: Expr) -> Expr:
         return self.sin(x) ** 2
+
+
+class FastFunctions(Functions):
+    """What decays may underflow before its factor lifts it, and a slope comes from the value beside it."""
+
+    def _decay(self, u: Rounded) -> Exponential:
+        make = from_polynomial if "exp" in self.lacks else from_native
+        return make(u.minus_magnitude().value, self.precision, decaying=True, split=False)
+
+    def _times(self, a: Expr, bounded: Expr) -> Expr:
+        return a * bounded if a.op == "const" else select(bounded == 0, 0, a * bounded)
+
+    def gate(self, a: Expr, u: Rounded) -> Expr:
+        """With a factor it goes by tanh, where that is the quicker. A sigmoid alone keeps its tail."""
+        if a.op == "const" or "exp" not in self.lacks or "tanh" in self.lacks:
+            return self._times(a, super().gate(ONE, u))
+        v, half = (u.value.args[0], -0.5) if u.value.op == "neg" else (u.value, 0.5)
+        return self._times(a, half * self.tanh(v / 2) + 0.5)
+
+    def bell(self, a: Expr, u: Rounded) -> Expr:
+        doubled = u.value
+        if "tanh" not in self.lacks and doubled.op == "mul" and doubled.args[0] is const(2):
+            return self._times(a / 4, 1 - self.tanh(doubled.args[1]) ** 2)
+        return self._times(a, super().bell(ONE, u))
+
+    def softplus_excess(self, a: Expr, u: Rounded) -> Expr:
+        return self._times(a, super().softplus_excess(ONE, u))

@@ -26,6 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--sizes", nargs="+", type=_size, metavar="N", help="elements (default: 2^10 2^16 2^20 2^24; on a GPU 2^26)")
     add("--dtype", nargs="+", choices=["float32", "float64", "float16", "bfloat16"])
     add("--modes", nargs="+", choices=MODES)
+    add("--fast", action="store_true", help='also time precision="fast"')
     add("--peers", nargs="*", choices=PEERS, help="default: those installed; on the CPU, compile only when named")
     add("--device", default="cpu", help="cpu, cuda or cuda:N")
     add("--threads", type=_size, help="default: all allowed cores")

@@ -27,6 +27,7 @@ class Problem:
     backward: bool
     device: str
     threads: int
+    with_fast: bool = False
 
     @cached_property
     def tensors(self) -> list[Any]:
@@ -69,6 +70,8 @@ def nonlin_on_tensors(problem: Problem) -> dict[str, Run]:
     target = out if source is g else torch.empty_like(source)
     call = (lambda *arrays: f(*arrays, **numbers)) if numbers else f
     runs = {"nonlin": problem.through_autograd(call), "copy": lambda: (target.copy_(source),)}
+    if problem.with_fast:
+        runs["nonlin fast"] = problem.through_autograd(partial(f, **numbers, precision="fast"))
     if not problem.backward:
         runs["nonlin out="] = lambda: (f(*inputs, out=out, **numbers),)
     return runs
@@ -84,10 +87,16 @@ def nonlin_on_arrays(problem: Problem) -> dict[str, Run]:
         target[...] = source
         return (target,)
 
-    if problem.backward:
-        return {"nonlin": lambda: (f(*arrays, **numbers), *f.grad(g, *arrays, wrt=wrt, **numbers)), "copy": copy}
-    into = {"nonlin out=": lambda: (f(*arrays, out=out, **numbers),)}
-    return {"nonlin": lambda: (f(*arrays, **numbers),), "copy": copy, **into}
+    def run(**options: Any) -> Sequence[Any]:
+        y = f(*arrays, **options)
+        return (y, *f.grad(g, *arrays, wrt=wrt, **options)) if problem.backward else (y,)
+
+    runs: dict[str, Run] = {"nonlin": partial(run, **numbers), "copy": copy}
+    if problem.with_fast:
+        runs["nonlin fast"] = partial(run, **numbers, precision="fast")
+    if not problem.backward:
+        runs["nonlin out="] = lambda: (f(*arrays, out=out, **numbers),)
+    return runs
 
 
 def _pytorch_function(problem: Problem) -> Callable[..., Any]:

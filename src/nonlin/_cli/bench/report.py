@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 _OURS = ("nonlin", "nonlin out=", "copy")
+_FAST = "nonlin fast"
 _BAR = 30
 
 
@@ -30,7 +31,7 @@ def _cell(times: dict[str, float], name: str) -> str:
     if name not in times:
         return ""
     shown = f"{times[name]:.1f}" if times[name] < 100 else f"{times[name]:.0f}"
-    return shown if name in _OURS else f"{shown} {times[name] / times['nonlin']:5.2f}x"
+    return shown if name in (*_OURS, _FAST) else f"{shown} {times[name] / times['nonlin']:5.2f}x"
 
 
 def table(results: dict[str, Any]) -> str:

@@ -142,7 +142,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     ):
         arrays, g = workload.arrays(size, dtype)
         for mode in modes:
-            problem = Problem(workload, arrays, g, mode != "forward", args.device, threads)
+            problem = Problem(workload, arrays, g, mode != "forward", args.device, threads, args.fast)
             with np.errstate(all="ignore"):
                 measured = measure(problem, peers, args.rounds, clock, on_tensors=on_tensors)
             rows.append({"function": workload.name, "dtype": dtype, "size": size, "mode": mode, **measured})

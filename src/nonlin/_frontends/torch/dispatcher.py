@@ -52,7 +52,7 @@ def _name(op: Op, kinds: tuple[Kind, ...]) -> _Named:
     roots = [*op.inputs, *op.outputs, *(each.condition for each in op.requirements)]
     numbers = {expr: number for number, expr in enumerate(topological(roots))}
     nodes = [(expr.op, expr.attr, *[numbers[arg] for arg in expr.args]) for expr in numbers]
-    options = (op.like, op.axes, op.parameters, op.unbroadcast, op.high, op.integers, op.frame)
+    options = (op.like, op.axes, op.parameters, op.unbroadcast, op.precision, op.integers, op.frame)
     text = repr((nodes, [numbers[root] for root in roots], [each.message for each in op.requirements], options, kinds))
     name = f"{op.name}:{hashlib.sha256(text.encode()).hexdigest()[:24]}"
     return _named.setdefault(name, _Named(name, op, kinds))

@@ -64,5 +64,5 @@ def device_of(args: Sequence[Any]) -> torch.device:
 
 def number_as_tensor(op: Op, args: Sequence[Any], position: int) -> Tensor:
     """A Python number in the type in which it is used, which is also that of its gradient."""
-    compute = dtypes.compute_type(result_type(op, operand_of(op, 0, args[0]).dtype), high=op.high)
+    compute = dtypes.compute_type(result_type(op, operand_of(op, 0, args[0]).dtype), op.precision)
     return torch.tensor(args[position], dtype=TORCH_DTYPES[compute], device=device_of(args))

@@ -36,7 +36,7 @@ def backend(
     The options are
     recompute  False keeps the tensors that could be computed again in the backward pass
     dropout    False leaves dropout to PyTorch, and so to its stream of random numbers
-    precision  "high" computes in float64
+    precision  "fast" or "high", as in a call of an activation
 
     The modes of torch.compile are Inductor's, so any but "default" is refused.
     """

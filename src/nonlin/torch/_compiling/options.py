@@ -5,15 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from nonlin._kernels.dtypes import precision_of
+
 
 class Options(NamedTuple):
     recompute: bool = True  # keep recipes in place of tensors
     dropout: bool = True  # draw from nonlin's own stream
-    precision: str | None = None
-
-    @property
-    def is_high(self) -> bool:
-        return self.precision == "high"
+    precision: str = "default"
 
 
 def options_of(given: Mapping[str, Any] | None) -> Options:
@@ -23,6 +21,4 @@ def options_of(given: Mapping[str, Any] | None) -> Options:
     for name in ("recompute", "dropout"):
         if not isinstance(value := getattr(options, name), bool):
             raise TypeError(f"nonlin: the option {name} must be True or False, got {value!r}")
-    if options.precision not in (None, "default", "high"):
-        raise ValueError(f"nonlin: precision must be 'default' or 'high', got {options.precision!r}")
-    return options
+    return options._replace(precision=precision_of(options.precision, "nonlin"))

@@ -137,7 +137,7 @@ class _Planner:
             may_repeat,
             tuple(k for k, each in enumerate(inputs) if self._is_spent(each, group)),
         )
-        found = kernel_for(group, self._members, keeping, self._eager_bytes(group, keeping), self._options.is_high)
+        found = kernel_for(group, self._members, keeping, self._eager_bytes(group, keeping), self._options.precision)
         if isinstance(found, str):
             return found
         runner, kept, examples = found

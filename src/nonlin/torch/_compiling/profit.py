@@ -46,7 +46,9 @@ def whole_of(group: Group) -> Node:
     return next(each for each in (*group.members, *group.inputs) if is_whole(each, group))
 
 
-def kernel_for(group: Group, members: Mapping[Node, Member], roles: Keeping, eager: int, high: bool) -> Kernel | str:
+def kernel_for(
+    group: Group, members: Mapping[Node, Member], roles: Keeping, eager: int, precision: str
+) -> Kernel | str:
     """Or else why not. `eager` is the bytes that the original calls would keep, beyond what is held anyway."""
     inputs, outputs, whole = group.inputs, group.outputs, whole_of(group)
     if not outputs or is_small(whole):
@@ -58,7 +60,7 @@ def kernel_for(group: Group, members: Mapping[Node, Member], roles: Keeping, eag
     order = tuple(shapes.axis_order(examples[0], len(examples[0].shape)))
     wrt = tuple(k for k, each in enumerate(inputs, 1) if getattr(nodes.value(each), "requires_grad", False))
     try:
-        runner = runner_of(stretch, roles, [each.shape for each in examples], order, high)
+        runner = runner_of(stretch, roles, [each.shape for each in examples], order, precision)
         held = runner.kept(wrt) if any(map(is_recorded, outputs)) else None
     except (TypeError, ValueError) as error:
         return f"one kernel cannot hold these calls: {str(error).partition(': ')[2] or error}"

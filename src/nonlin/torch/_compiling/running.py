@@ -40,9 +40,11 @@ def is_watched() -> bool:
     return private.is_transforming() if UNWATCHED.get() else private.is_intercepted()
 
 
-def runner_of(stretch: Stretch, roles: Keeping, shapes: Sequence[Shape], order: Sequence[int], high: bool) -> Runner:
+def runner_of(
+    stretch: Stretch, roles: Keeping, shapes: Sequence[Shape], order: Sequence[int], precision: str
+) -> Runner:
     """`shapes` are the lead's and the inputs', in the call that is being compiled. Later calls keep the same values."""
-    op = stretch.op(shapes, order, high)
+    op = stretch.op(shapes, order, precision)
     return _shared(stretch, op, roles, keeping.proportions(op, shapes))
 
 

@@ -215,16 +215,20 @@ class Stretch:
             raise FormulaError("no result depends on the values of its reduction")
         return outputs
 
-    def op(self, shapes: Sequence[Sequence[int]], order: Sequence[int], high: bool) -> Op:
+    def op(self, shapes: Sequence[Sequence[int]], order: Sequence[int], precision: str) -> Op:
         """For inputs of these shapes, after the lead's. Any draws are numbered in this order of its axes."""
         variant = self.variant
-        key = tuple(tuple(size == 1 for size in shape) for shape in shapes), tuple(order if variant.draws else ()), high
+        key = (
+            tuple(tuple(size == 1 for size in shape) for shape in shapes),
+            tuple(order if variant.draws else ()),
+            precision,
+        )
         if key not in self._ops:
             op = with_updates(variant.op, variant.updates)
             if variant.draws or is_shape_aware(op) or channel_uses(op)[0]:
                 op = self._framed(op, shapes, order)
             typed = [_typed(y, dtype) for y, dtype in zip(op.outputs, self.dtypes, strict=False)]
-            op = replace(op, outputs=(*typed, *op.outputs[len(typed) :]), high=high)
+            op = replace(op, outputs=(*typed, *op.outputs[len(typed) :]), precision=precision)
             self._ops[key] = next((each for each in self._ops.values() if _is_same(each, op)), op)
         return self._ops[key]
 
@@ -250,7 +254,7 @@ def _reduces(values: Sequence[Expr]) -> bool:
 
 
 def _is_same(a: Op, b: Op) -> bool:
-    return (a.frame, a.high) == (b.frame, b.high) and [*map(id, a.outputs)] == [*map(id, b.outputs)]
+    return (a.frame, a.precision) == (b.frame, b.precision) and [*map(id, a.outputs)] == [*map(id, b.outputs)]
 
 
 def _typed(y: Expr, dtype: DType) -> Expr:

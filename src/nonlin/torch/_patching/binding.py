@@ -29,6 +29,7 @@ from nonlin.torch._patching.state import (
     features_of,
     is_ours,
     method_of,
+    precision_in,
 )
 
 _MOST_CASES = 256
@@ -56,7 +57,7 @@ def _fused(module: nn.Module, cls: type[nn.Module], name: str, args: Any, kwargs
         defers = is_watched or not homes
     if not defers and DROPOUT not in features:
         return method(module, *args, **kwargs)
-    run = Run(own_dropout=DROPOUT in features, defers=defers, is_watched=is_watched)
+    run = Run(own_dropout=DROPOUT in features, defers=defers, is_watched=is_watched, precision=precision_in(features))
     is_simple = len(args) == 1 and not (kwargs or private.children(module) or DROPOUT in features)
     if not is_simple or type(x := args[0]) is not Tensor or x.is_nested:
         return run.result(method, [module, *args], kwargs)

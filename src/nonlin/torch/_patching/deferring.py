@@ -44,8 +44,8 @@ class _NotInlined(BaseException):
 class Run(Launcher):
     """With `is_watched` the original calls run too, at once. With `defers` off, only they do."""
 
-    def __init__(self, *, own_dropout: bool, defers: bool, is_watched: bool) -> None:
-        super().__init__(is_watched=is_watched)
+    def __init__(self, *, own_dropout: bool, defers: bool, is_watched: bool, precision: str) -> None:
+        super().__init__(is_watched=is_watched, precision=precision)
         self._own_dropout, self._defers = own_dropout, defers
         self._child: object = None  # the kind that is being inlined
         self._is_rehearsal = False  # that child will be called too
@@ -93,7 +93,7 @@ class Run(Launcher):
             if is_worthwhile and function is functional.dropout and self._own_dropout and _draws(*args, **kwargs):
                 function = _dropout
             elif is_worthwhile and function is functional.glu and self._defers and not self._is_watched:
-                function, self.kernels = _glu, self.kernels + 1
+                function, self.kernels = partial(_glu, self._precision), self.kernels + 1
             elif is_worthwhile and self._defers and (y := self._put_off(function, given, (*kwargs,))) is not None:
                 return y
         elif isinstance(function, nn.Module):
@@ -165,7 +165,7 @@ class Run(Launcher):
         if self._child is _PURE:
             raise _NotInlined
         with unseen():
-            may_inline = self._defers and _may_inline(module) and any(map(is_large, given))
+            may_inline = self._defers and _may_inline(module, self._precision) and any(map(is_large, given))
         if may_inline:
             if understood.is_batch_norm(module):
                 self._real(given)
@@ -235,10 +235,11 @@ class Run(Launcher):
         super()._settle(held)
 
 
-def _may_inline(module: nn.Module) -> bool:
-    is_fused = state.FUSED in state.features_of(module) and state.is_ours(vars(module).get("forward"), module)
+def _may_inline(module: nn.Module, precision: str) -> bool:
+    features = state.features_of(module)
+    is_fused = state.FUSED in features and state.is_ours(vars(module).get("forward"), module)
     is_plain_call = understood.only_runs_forward(module) and type(module) not in state.REGISTERED
-    return is_fused and is_plain_call and not private.children(module)
+    return is_fused and is_plain_call and state.precision_in(features) == precision and not private.children(module)
 
 
 def _described(given: Sequence[Any], varies: bool) -> tuple[tuple[Any, ...], list[Any]] | None:
@@ -283,7 +284,9 @@ def _dropout(input: Any, p: Any = 0.5, training: Any = True, inplace: Any = Fals
     return (dropout if is_large(input) else functional.dropout)(input, p, training, bool(inplace))
 
 
-def _glu(input: Any, dim: Any = -1) -> Any:
+def _glu(precision: Any, input: Any, dim: Any = -1) -> Any:
     """No stretch takes a tensor apart."""
     is_usual = is_plain(input) and input.is_floating_point() and -input.ndim <= dim < input.ndim
-    return (glu if is_usual and input.shape[dim] % 2 == 0 else functional.glu)(input, dim)
+    if is_usual and input.shape[dim] % 2 == 0:
+        return glu(input, dim, precision=precision)
+    return functional.glu(input, dim)

@@ -82,7 +82,7 @@ def _apart(wiring: Wiring) -> tuple[int | None, Member]:
 
 
 @lru_cache(maxsize=4096)
-def fused(wiring: Wiring, recipes: tuple[bool, ...] | None, may_overwrite: bool) -> Fused | int:
+def fused(wiring: Wiring, recipes: tuple[bool, ...] | None, may_overwrite: bool, precision: str) -> Fused | int:
     """Or else the position of a call that has to run first. `recipes` says of each input whether it has one, and is
     None where nothing is recomputed."""
     apart, model = _apart(wiring)
@@ -121,7 +121,7 @@ def fused(wiring: Wiring, recipes: tuple[bool, ...] | None, may_overwrite: bool)
     eager = sum(forms[place].nbytes for place in counted) + sum(call.hidden for call, _ in wiring)
     roles = Keeping(tuple(map(role, order)), (result,), may_repeat, (0,) * may_overwrite)
     updated = frozenset(order.index(operands[k]) for call, operands in wiring for k in call.updates)
-    if isinstance(found := profit.kernel_for(group, members, roles, eager, high=False), str):
+    if isinstance(found := profit.kernel_for(group, members, roles, eager, precision), str):
         return Fused(stretch_of(group.members, group.inputs, group.outputs).original, order, False, updated)
     return Fused(found.runner.call, order, True, updated)
 

@@ -22,9 +22,9 @@ unseen: Any = private.modes.unseen_by_functions if private.modes else nullcontex
 class Launcher(Interpreter):
     """Its frames may hold `Waiting`s. With `is_watched` the original calls run too, and the kernel only saves."""
 
-    def __init__(self, *, is_watched: bool) -> None:
+    def __init__(self, *, is_watched: bool, precision: str) -> None:
         super().__init__()
-        self._is_watched, self._shield = is_watched, Shield()
+        self._is_watched, self._precision, self._shield = is_watched, precision, Shield()
         self._is_waiting = False  # some call may be
         self._updating: list[Waiting] = []  # batch norms, which have to run even if nothing reads them
         self.launches = self.kernels = 0
@@ -79,7 +79,7 @@ class Launcher(Interpreter):
             with unseen():
                 recipes = tuple(map(block.has_recipe, inputs)) if block else None
                 is_spent = writes and not is_watched and private.is_writable_view(inputs[0]) is False
-                if not isinstance(found := fused(wiring, recipes, is_spent), int):
+                if not isinstance(found := fused(wiring, recipes, is_spent, self._precision), int):
                     break
             self._launch(next(each for each in members if each.call.updates or each is members[found]))
         inputs = [inputs[k] for k in found.order]

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from nonlin._definition import Activation
 from nonlin._frontends.torch import private
-from nonlin.torch._patching.state import REGISTERED
+from nonlin.torch._patching.state import REGISTERED, features_of, precision_in
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -45,7 +45,7 @@ def _from_attributes(cls: type[nn.Module], function: Activation) -> Callable[...
         if named:  # in the order of the forward's parameters, whatever the caller's
             bound = inspect.signature(cls.forward).bind(module, *data, **named)
             data = (*bound.args[1:], *bound.kwargs.values())
-        return function(*data, **parameters)
+        return function(*data, **parameters, precision=precision_in(features_of(module)))
 
     return forward
 

@@ -5,6 +5,7 @@ from typing import Any
 from torch import nn
 
 FUSED, DROPOUT, RECOMPUTING = "fused", "dropout", "recomputing"
+FAST, HIGH = "fast", "high"  # the default precision has no word
 FEATURES = "_nonlin_features"  # the attribute that holds them
 # Where transformers' mixtures of experts and PyTorch's Transformer layers keep their activations.
 _METHODS = "_apply_gate", "_ff_block"
@@ -15,6 +16,10 @@ REGISTERED: dict[type, Any] = {}
 def features_of(module: nn.Module) -> frozenset[str]:
     found: frozenset[str] = vars(module).get(FEATURES, frozenset())
     return found
+
+
+def precision_in(features: frozenset[str]) -> str:
+    return FAST if FAST in features else HIGH if HIGH in features else "default"
 
 
 def method_of(cls: type) -> str:

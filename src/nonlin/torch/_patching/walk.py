@@ -9,22 +9,34 @@ from functools import cache
 from torch import fx, jit, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
+from nonlin._kernels.dtypes import precision_of
 from nonlin.torch._options import WithOptions
 from nonlin.torch._patching.binding import bind
 from nonlin.torch._patching.registry import disagreement
 from nonlin.torch._patching.report import Entry, Report
-from nonlin.torch._patching.state import DROPOUT, FUSED, RECOMPUTING, REGISTERED, features_of, is_ours, method_of
+from nonlin.torch._patching.state import (
+    DROPOUT,
+    FAST,
+    FUSED,
+    HIGH,
+    RECOMPUTING,
+    REGISTERED,
+    features_of,
+    is_ours,
+    method_of,
+)
 from nonlin.torch._patching.survey import Verdict, surveyed
 
 
-def patch(model: nn.Module, *, recompute: bool = False, dropout: bool = False) -> Report:
+def patch(model: nn.Module, *, recompute: bool = False, dropout: bool = False, precision: str | None = None) -> Report:
     """Make a model's activations, gates and norms run nonlin's kernels, in place. Print the result to see which.
 
     Each module's own code still runs at every call, and its element-wise calls and reductions are fused as they come.
     With `recompute`, the model's forward also runs under `nonlin.torch.recompute()`. With `dropout`, masks come from
-    nonlin's stream of random numbers, and take a bit an element.
+    nonlin's stream of random numbers, and take a bit an element. `precision` is that of the kernels, as in a call.
     """
     _check("patch", model)
+    chosen = {precision_of(precision, "patch")} - {"default"}
 
     @cache
     def verdict(module: nn.Module) -> Verdict:
@@ -46,7 +58,7 @@ def patch(model: nn.Module, *, recompute: bool = False, dropout: bool = False) -
         fused, missed, has_dropout = verdict(module)
         replaced += [Entry(name, type(module).__name__, fused)] if fused else []
         skipped += [Entry(name, type(module).__name__, missed)] if missed else []
-        added[module] |= {FUSED, *[DROPOUT] * (dropout and has_dropout)} if fused else set()
+        added[module] |= {FUSED, *[DROPOUT] * (dropout and has_dropout), *chosen} if fused else set()
     encoders = [pair for pair in model.named_modules() if isinstance(pair[1], nn.TransformerEncoder)]
     for name, module in dict([*_entry_points("", model), *encoders]).items() if recompute else ():
         if obstacle := _obstacle(module, "forward"):
@@ -54,7 +66,7 @@ def patch(model: nn.Module, *, recompute: bool = False, dropout: bool = False) -
         else:
             added[module].add(RECOMPUTING)
     for module in filter(added.__getitem__, added):
-        bind(module, features_of(module) | added[module])
+        bind(module, (features_of(module) - ({FAST, HIGH} if precision else set())) | added[module])
     return Report(tuple(replaced), tuple(skipped), any(RECOMPUTING in features_of(module) for module in added))
 
 
