@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import portable
-from support.cases import BFLOAT16, CASES, Case
+from support.cases import BFLOAT16, CASES, MAGNIFYING, Case
 from support.references import mp
 from support.ulp import evenly_in_ulp, every_finite, fast_errors, same_bits
 
@@ -16,20 +16,12 @@ from nonlin._frontends.numpy_library import NUMPY
 
 BOUND = 1e-5
 SWEEP = json.loads((Path(__file__).parents[1] / "docs/data/sweep.json").read_text())["cases"]
-OTHER_PARAMETERS = [
-    Case("celu", {"alpha": 100.0}),
-    Case("elu", {"alpha": 30.0}),
-    Case("scaled_softplus", {"alpha": 64.0}),
-    Case("snake", {"alpha": 0.7}),
-    Case("softplus", {"beta": 0.01}),
-    Case("swish", {"beta": 0.03}),
-]
 RANGES = {"sigmoid": (0, 1), "glu": (0, 1), "tanh": (-1, 1), "elu": (-1, np.inf), "celu": (-1, np.inf)}
 RANGES |= {"softplus": (0, np.inf), "scaled_softplus": (0, np.inf), "soft_relu": (0, 40), "logsigmoid": (-np.inf, 0)}
 X = np.concatenate([evenly_in_ulp(np.float32, 40), evenly_in_ulp(np.float32, 150, 2.0**-4, 2.0**9)])
 
 
-@pytest.mark.parametrize("case", CASES + OTHER_PARAMETERS, ids=str)
+@pytest.mark.parametrize("case", CASES + MAGNIFYING, ids=str)
 def test_value_and_slope(case):
     x = X[np.abs(X) <= case.reach()]
     exact = case.exact(x, 2, np.float32)

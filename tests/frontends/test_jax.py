@@ -9,8 +9,9 @@ import jax.export
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support.cases import BFLOAT16, CASES, Case
-from support.portable import assert_like_the_kernels, scalar_function, special_inputs, worst_errors
+from support.cases import BFLOAT16, CASES, MAGNIFYING, Case
+from support.portable import assert_like_the_kernels, scalar_function, special_inputs, truth, worst_errors
+from support.ulp import fast_errors
 
 import nonlin
 from nonlin import math as m
@@ -51,6 +52,25 @@ def errors(case, dtype):
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_value_and_gradient_survive_xla(case):
     assert max(errors(case, np.float32)) <= 16
+
+
+@pytest.mark.parametrize("case", CASES + MAGNIFYING, ids=str)
+def test_the_fast_tier_keeps_its_bound_under_xla(case):
+    f, special = scalar_function(case, jnp, precision="fast"), special_inputs(np.float32)
+    x, exact = truth(case, np.dtype(np.float32), 50, 2)
+    found = map(np.asarray, jax.jit(lambda x: (f(x), slope(f)(x)))(np.concatenate([x, special])))
+    for order, (got, true) in enumerate(zip(found, exact, strict=True)):
+        assert fast_errors(got[: len(x)], true)[np.abs(x) < (30 if case.name == "snake" else np.inf)].max() <= 1e-5
+        if case.name != "snake":
+            np.testing.assert_allclose(got[len(x) :], case.evaluate(special, order), rtol=1e-5, atol=1e-5)
+
+
+def test_the_fast_tier_does_not_magnify_the_tails_of_xlas_tanh():
+    u = np.linspace(-20, 20, 4001, dtype=np.float32).astype(np.float64)
+    x, sigmoid = jnp.float32(256 * u), 1 / (1 + np.exp(-u))
+    slow = nonlin.activation(lambda x: m.sigmoid(x / 256, times=x))
+    assert_close(slow(x, precision="fast"), np.float32(256 * u * sigmoid), 1e-5)
+    assert_close(nonlin.swish(x, 1 / 256, precision="fast"), np.float32(256 * u * sigmoid), 1e-5)
 
 
 DELICATE = [Case("elu"), Case("gelu"), Case("gelu", {"approximate": "tanh"}), Case("mish"), Case("softplus")]

@@ -125,3 +125,11 @@ CASES = [
     Case("threshold", {"threshold": 0.5, "value": -1.0}, kinks=(0.5,)),
     Case("xielu", {"alpha_p": 0.8, "alpha_n": 0.8}, kinks=(0,)),
 ]
+MAGNIFYING = [  # parameters that scale a primitive's error up
+    Case("celu", {"alpha": 100.0}),
+    Case("elu", {"alpha": 30.0}),
+    Case("scaled_softplus", {"alpha": 64.0}),
+    Case("snake", {"alpha": 0.7}),
+    Case("softplus", {"beta": 0.01}),
+    Case("swish", {"beta": 0.03}),
+]

@@ -12,14 +12,14 @@ from support.cases import GATED
 from support.ulp import evenly_in_ulp, ulp_errors
 
 
-def scalar_function(case, xp):
+def scalar_function(case, xp, **options):
     """The case as a function of one 1-D array of the library `xp`, which is the gate of a gated one, with up = 1."""
 
     def f(x):
         if case.name == "glu":
             join = getattr(xp, "concatenate", None) or xp.concat
-            return case.function(join([xp.ones_like(x), x], 0))
-        return case.function(*((x, xp.ones_like(x)) if case.name in GATED else (x,)), **case.parameters)
+            return case.function(join([xp.ones_like(x), x], 0), **options)
+        return case.function(*((x, xp.ones_like(x)) if case.name in GATED else (x,)), **case.parameters, **options)
 
     return f
 

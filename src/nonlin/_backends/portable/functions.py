@@ -18,8 +18,9 @@ from nonlin._backends.portable.exponential import (
     polynomial,
 )
 from nonlin._backends.portable.split import Rounded, Split
-from nonlin._ir.expr import ONE, ZERO, Expr, const, select
+from nonlin._ir.expr import ONE, ZERO, Expr, Real, const, select
 from nonlin._ir.primitives import LN2, LN10, SQRT2
+from nonlin._ir.walk import variables
 from nonlin._numerics import coefficients
 from nonlin._numerics.composite import Composites
 from nonlin._numerics.machine import at_most
@@ -201,8 +202,31 @@ class Functions:
         return self.sin(x) ** 2
 
 
+def _floor(e: Expr) -> Real:
+    """A number that `e` is never below, as far as its form shows."""
+    if e.op == "const":
+        least: Real = e.attr
+        return least
+    if e.op == "add":
+        return _floor(e.args[0]) + _floor(e.args[1])
+    return 0 if e.op == "mul" and e.args[0] is e.args[1] else -math.inf
+
+
+def _growth(e: Expr, x: Expr) -> Real:
+    """Likewise for |e/x|."""
+    if e is x:
+        return 1
+    orders = (e.args, e.args[::-1]) if e.op == "mul" else ()
+    return max((_growth(a, x) * _floor(b) for a, b in orders if _floor(b) > 0), default=0)
+
+
 class FastFunctions(Functions):
-    """What decays may underflow before its factor lifts it, and a slope comes from the value beside it."""
+    """What decays may underflow before its factor lifts it.
+
+    Where the library's tanh is quicker than an exponential, a sigmoid and its slope come from that. Their tails are
+    then off by some 10⁻⁷ until tanh has rounded to 1, so this is only for a factor that is still small by then: a
+    constant, or a function of an x which the argument outgrows.
+    """
 
     def _decay(self, u: Rounded) -> Exponential:
         make = from_polynomial if "exp" in self.lacks else from_native
@@ -212,16 +236,17 @@ class FastFunctions(Functions):
         return a * bounded if a.op == "const" else select(bounded == 0, 0, a * bounded)
 
     def gate(self, a: Expr, u: Rounded) -> Expr:
-        """With a factor it goes by tanh, where that is the quicker. A sigmoid alone keeps its tail."""
-        if a.op == "const" or "exp" not in self.lacks or "tanh" in self.lacks:
-            return self._times(a, super().gate(ONE, u))
         v, half = (u.value.args[0], -0.5) if u.value.op == "neg" else (u.value, 0.5)
-        return self._times(a, half * self.tanh(v / 2) + 0.5)
+        read = variables([a, v])
+        is_small = a.op != "const" and len(read) == 1 and _growth(v, read[0]) >= 1
+        if "exp" in self.lacks and "tanh" not in self.lacks and is_small:
+            return self._times(a, half * self.tanh(v / 2) + 0.5)
+        return self._times(a, super().gate(ONE, u))
 
     def bell(self, a: Expr, u: Rounded) -> Expr:
-        doubled = u.value
-        if "tanh" not in self.lacks and doubled.op == "mul" and doubled.args[0] is const(2):
-            return self._times(a / 4, 1 - self.tanh(doubled.args[1]) ** 2)
+        is_doubled, is_small = u.value.op == "mul" and u.value.args[0] is const(2), a.op == "const" and abs(a.attr) <= 4
+        if "tanh" not in self.lacks and is_doubled and is_small:
+            return a / 4 * (1 - self.tanh(u.value.args[1]) ** 2)
         return self._times(a, super().bell(ONE, u))
 
     def softplus_excess(self, a: Expr, u: Rounded) -> Expr:
