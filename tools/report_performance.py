@@ -22,7 +22,7 @@ SMOOTH = ["elu", "selu", "softplus", "sigmoid", "logsigmoid", "tanh", "silu", "m
 LARGE = ["relu", "relu6", "leaky_relu", "scaled_softplus", "soft_relu", *SMOOTH]
 DTYPES = "float32", "bfloat16", "float16", "float64"
 FORWARD, BOTH = MODES = "forward", "forward+backward"
-OURS = ("nonlin", "nonlin out=", "copy")
+OURS, FAST = ("nonlin", "nonlin out=", "copy"), "nonlin fast"
 BENCH, PEERS = "-m nonlin bench --threads 2 --rounds 9", "--peers pytorch jax onnxruntime"
 POWERS = " ".join(f"2^{k}" for k in range(8, 25, 2))
 RUNS = {
@@ -33,6 +33,10 @@ RUNS = {
     "compile": f"{BENCH} {' '.join(SMOOTH)} --sizes 2^20 --modes forward {PEERS} compile",
     "sizes": f"{BENCH} silu --sizes {POWERS} --modes forward {PEERS} numpy",
     "layers": f"{BENCH} layers",
+}
+OTHER_RUNS = {  # these may come from another machine, which the page then names
+    "fast": f"{BENCH} {' '.join(SMOOTH)} --fast --dtype {' '.join(DTYPES[:3])} --sizes 2^20 --peers pytorch",
+    "fast_peers": f"{BENCH} {' '.join(SMOOTH)} --fast --sizes 2^20 --modes forward {PEERS} compile",
     "layouts": "benchmarks/layouts.py",
 }
 AVX512_RUNS = {
@@ -48,7 +52,7 @@ def path_of(run: str) -> Path:
 
 
 def measure(run: str) -> None:
-    command = (RUNS | AVX512_RUNS)[run].split()
+    command = (RUNS | OTHER_RUNS | AVX512_RUNS)[run].split()
     subprocess.run([sys.executable, *command, "--json", path_of(run)], check=True, cwd=DOCS.parent)
     results = json.loads(path_of(run).read_text())
     rows = ",\n".join(map(json.dumps, results.pop("rows")))
@@ -65,7 +69,7 @@ def over(row: Times, peer: str = "pytorch") -> float:
 
 
 def fastest(row: Times) -> str:
-    return min((name for name in row if name not in OURS), key=row.__getitem__)
+    return min((name for name in row if name not in (*OURS, FAST)), key=row.__getitem__)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -88,6 +92,23 @@ def _means(found: dict[Key, Times], compiled: dict[Key, Times]) -> str:
 
 def means() -> str:
     return _means(times("float32", "types"), times("compile"))
+
+
+def fast() -> str:
+    found, forward = times("fast"), [times("fast_peers")[name, "float32", 2**20, FORWARD] for name in SMOOTH]
+    own = "nonlin", FAST
+    leads = [[row[fastest(row)] / row[name] for row in forward] for name in own]
+    rows = [
+        ["float32, over the fastest peer", *map(geometric_mean, leads)],
+        ["The same, in the worst row", *map(min, leads)],
+        ["float32, time in copies", *(geometric_mean(row[name] / row["copy"] for row in forward) for name in own)],
+    ]
+    for dtype, mode in (("float32", FORWARD), ("float32", BOTH), ("bfloat16", FORWARD), ("float16", FORWARD)):
+        chosen = [found[name, dtype, 2**20, mode] for name in SMOOTH]
+        means = (geometric_mean(row["pytorch"] / row[name] for row in chosen) for name in own)
+        rows.append([f"{dtype}{' with backward' * (mode == BOTH)}, over PyTorch", *means])
+    gains = ", ".join(f"{name} {row['nonlin'] / row[FAST]:.1f}×" for name, row in zip(SMOOTH, forward, strict=True))
+    return "\n\n".join([table(["", "Default", "Fast"], rows), f"Fast over the default, float32 forward: {gains}."])
 
 
 def avx512() -> str:
@@ -156,7 +177,7 @@ def losses() -> str:
 
 
 def method() -> str:
-    return _method("compile", RUNS)
+    return "\n\n".join([_method("compile", RUNS), _method("fast_peers", OTHER_RUNS)])
 
 
 def _method(run: str, runs: dict[str, str]) -> str:
@@ -186,12 +207,12 @@ def chart() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    names = [*RUNS, *AVX512_RUNS]
+    names = [*RUNS, *OTHER_RUNS, *AVX512_RUNS]
     parser.add_argument("--measure", nargs="*", choices=names, metavar="RUN", help=", ".join(names))
     args = parser.parse_args()
-    for run in [] if args.measure is None else args.measure or RUNS:
+    for run in [] if args.measure is None else args.measure or RUNS | OTHER_RUNS:
         measure(run)
-    for section in (means, functions, layers, large, layouts, avx512, losses, method):
+    for section in (means, fast, functions, layers, large, layouts, avx512, losses, method):
         replace_section(DOCS / "performance.md", section.__name__, section())
     chart()
 
