@@ -18,7 +18,7 @@ from nonlin._backends import portable
 from nonlin._frontends.numpy_library import NUMPY
 from nonlin._ir import ramps
 from nonlin._ir.derivative import derivative
-from nonlin._ir.expr import variable
+from nonlin._ir.expr import real, variable
 from nonlin._kernels import dtypes
 from nonlin.graph._node import RULES
 
@@ -215,6 +215,26 @@ def test_special_values(name):
         got = activation(name).derivative(np.array([-inf, -0.0, 0.0, inf, nan], dtype), order=0)
         for value, expected in zip(got, (*FUNCTIONS[name].special, nan), strict=True):
             assert expected is None or same_bits(value, np.array(expected, dtype)), f"{dtype}: {got}"
+
+
+@BACKENDS
+@pytest.mark.parametrize("name", [name for name in FUNCTIONS if not name.endswith("with_a_rate")])
+def test_a_function_of_a_constant(name, backend):
+    """A constant times a rate is another constant, which float32 does not hold."""
+    x, (exact, *_) = truth(name, DTYPES[2])
+    chosen = np.flatnonzero((abs(x) > 2.0**-6) & (abs(x) < 2.0**7))
+    chosen = chosen[:: len(chosen) // 6]
+
+    def table(k):
+        values = [FUNCTIONS[name].formula(real(float(each))) for each in x[chosen]]
+        return reduce(lambda rest, at: m.where(k == at, values[at], rest), range(len(values)), k)
+
+    assert ulp_errors(backend(table, np.arange(len(chosen), dtype=np.float32)), exact[chosen]).max() <= 4
+
+
+def test_a_slope_that_is_a_product_of_constants(place):
+    slopes = nonlin.activation(lambda x: nonlin.leaky_relu(x / 3)).derivative(place.put(np.float32([-1, 1])))
+    np.testing.assert_allclose(place.get(slopes), [0.01 / 3, 1 / 3], rtol=2e-7)
 
 
 ELEMENTARY = ["ceil", "trunc", "cbrt", "exp2", "log2", "log10", "tan", "asin", "acos", "sinh", "cosh", "asinh", "acosh",

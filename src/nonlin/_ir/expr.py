@@ -7,6 +7,7 @@ import numbers
 import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
@@ -44,6 +45,7 @@ class Tracer(Protocol):
 
 
 TRACE: ContextVar[Tracer | None] = ContextVar("trace", default=None)
+_ROUNDING: ContextVar[Callable[[Number], Number]] = ContextVar("rounding", default=operator.pos)
 
 
 class Expr(Symbolic):
@@ -384,6 +386,16 @@ _EXACT: dict[str, Callable[..., Any]] = {
 }  # fmt: skip
 
 
+@contextmanager
+def rounding_by(rounded: Callable[[Number], float]) -> Iterator[None]:
+    """Arithmetic on constants is exact in a formula. Within this it rounds at each step, as a machine's does."""
+    token = _ROUNDING.set(rounded)
+    try:
+        yield
+    finally:
+        _ROUNDING.reset(token)
+
+
 def _fold(op: str, args: tuple[Expr, ...]) -> Expr | None:
     values = [arg.attr for arg in args]
     if op not in _EXACT or (op == "div" and values[1] == 0):
@@ -391,7 +403,7 @@ def _fold(op: str, args: tuple[Expr, ...]) -> Expr | None:
     if op in COMPARISONS:
         return condition(_EXACT[op](*values))
     if all(math.isfinite(value) for value in values) and (exact := _EXACT[op](*map(Fraction, values))):
-        return const(exact)
+        return const(_ROUNDING.get()(exact))
     return const(_EXACT[op](*map(float, values)))  # floats know the sign of a zero
 
 

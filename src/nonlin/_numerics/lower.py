@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import partial
 
-from nonlin._ir.expr import ONE, Expr, apply, const, select
+from nonlin._ir.expr import ONE, Expr, apply, const, rounding_by, select
 from nonlin._ir.primitives import LN2, LN10, SCALED, fma
 from nonlin._ir.walk import evaluated_arguments, rebuild, topological, values_only
 from nonlin._numerics import exponential, fast, logarithm, logistic, normal, remainder, trigonometric
@@ -157,6 +157,7 @@ def lower(roots: Sequence[Expr], precision: Precision) -> list[Expr]:
     composites = Composites(precision, horner, partial(flip_sign, precision=precision))
     roots = composites.decompose(values_only(roots, narrow=precision.is_narrow))
     lowering = _Lowering(precision)
-    for expr in topological(roots, evaluated_arguments):
-        lowering.lowered[expr] = lowering.visit(expr)
-    return [*map(lowering.output, roots)]
+    with rounding_by(precision.round):
+        for expr in topological(roots, evaluated_arguments):
+            lowering.lowered[expr] = lowering.visit(expr)
+        return [*map(lowering.output, roots)]

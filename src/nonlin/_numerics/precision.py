@@ -46,7 +46,9 @@ class Precision:
 
     def round(self, value: Number) -> float:
         """The nearest number of the compute type, whatever the processor's rounding and flush modes."""
-        if value == 0 or not math.isfinite(value):
+        if abs(value) >= 2 ** (self.max_exponent + 1):  # a Fraction may be beyond any float
+            return math.inf if value > 0 else -math.inf
+        if value == 0 or math.isnan(value):
             return float(value)
         exponent = max(math.frexp(value)[1] - 1, 1 - self.max_exponent) - self.fraction_bits
         quantum = Fraction(2) ** exponent
