@@ -10,6 +10,8 @@ from support.compiling import Spy, kernels_run, saved_bytes
 from support.peaks import peak
 from torch.utils._pytree import tree_leaves
 
+from nonlin.torch import patch
+
 EVERY_RUN = ("gpt_oss", "resnet")
 # A kernel keeps a row's statistics in float64, and eager PyTorch in float32. With rows of 16 or 32 numbers, that shows.
 STATISTICS = 1.01
@@ -98,10 +100,14 @@ def assert_same(step, ours, eager):
         assert _distance(x, exact()[name]) <= 4 * _distance(eager[name], exact()[name]), name
 
 
-@pytest.mark.parametrize("is_training", [True, False], ids=["training", "inference"])
-@pytest.mark.parametrize(
+MODES = pytest.mark.parametrize("is_training", [True, False], ids=["training", "inference"])
+NAMES = pytest.mark.parametrize(
     "name", [pytest.param(name, marks=() if name in EVERY_RUN else pytest.mark.architectures) for name in ARCHITECTURES]
 )
+
+
+@MODES
+@NAMES
 def test_an_architecture_is_as_in_eager_and_takes_no_more_memory(name, is_training, any_size, record_property):
     model, inputs = build(name)
     step, variants = Step(model, inputs, is_training), Variants(model)
@@ -117,6 +123,18 @@ def test_an_architecture_is_as_in_eager_and_takes_no_more_memory(name, is_traini
         ours, *theirs = sizes = [*map(measure, runs)]
         record_property("bytes", sizes)
         assert ours <= STATISTICS * max(theirs)
+
+
+@MODES
+@NAMES
+def test_a_patched_architecture_is_as_in_eager(name, is_training, any_size):
+    with torch.random.fork_rng():  # weight_norm's modules cannot be copied
+        twin, _ = build(name)
+    model, inputs = build(name)
+    patch(twin, recompute=True)
+    step, patched = Step(model, inputs, is_training), Step(twin, inputs, is_training)
+    assert_same(step, patched.results(twin), step.results(model))
+    assert kernels_run(patched.forward, twin)[1]
 
 
 def test_there_are_more_than_a_hundred():
