@@ -148,7 +148,7 @@ def measure(model: str, variants: list[str], budget: float) -> dict[str, Figures
     pipes, workers, results = {}, [], {}
     for variant in variants:
         pipes[variant], theirs = context.Pipe()
-        workers.append(context.Process(target=work, args=(model, variant, theirs)))
+        workers.append(context.Process(target=work, args=(model, variant, theirs), daemon=True))
         workers[-1].start()
         theirs.close()
     for pipe in pipes.values():
