@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import types
 from contextlib import contextmanager, nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import nonlin.torch as nt
 from nonlin._backends.cpu import jit
 from nonlin._frontends.torch import private
+from nonlin.torch._patching.deferring import Run
 
 pytestmark = pytest.mark.usefixtures("any_size")
 X = 2 * torch.randn(8, 8, generator=torch.Generator().manual_seed(0))
@@ -304,6 +306,17 @@ def test_small_tensors_are_left_to_pytorch(monkeypatch):
     monkeypatch.undo()
     twin, _ = patched_copy(mlp(split), recompute=True)
     assert [kernels_in(twin(torch.ones(rows, 8))) for rows in (1023, 1024)] == [0, 1]
+
+
+def test_a_module_that_fuses_nothing_in_inference_is_interpreted_once_and_still_fused_in_training():
+    twin, _ = patched_copy(module := mlp(lambda self, x: F.leaky_relu(self.a(F.leaky_relu(x)))))
+    counts, x = [], X.clone().requires_grad_()
+    with torch.no_grad(), mock.patch.object(Run, "result", autospec=True, side_effect=Run.result) as result:
+        for _ in range(2):
+            assert torch.equal(twin(x), module(x))
+            counts.append(result.call_count)
+    assert counts == [1, 1]
+    assert kernels_in(twin(x))
 
 
 def test_another_call_between_a_checkpoints_runs():

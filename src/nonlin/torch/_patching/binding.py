@@ -33,8 +33,8 @@ from nonlin.torch._patching.state import (
 )
 
 _MOST_CASES = 256
-# By a module's id and its kinds of input, whether its one call is left to PyTorch, as a lone relu is. The first answer
-# stands, so that a checkpoint's two runs agree.
+# By a module's id and its kinds of input, whether it is left to PyTorch: a lone relu is, and so is any module that has
+# run no kernel in inference. The first answer stands, so that a checkpoint's two runs agree.
 _left: dict[int, tuple[dict[Any, bool], object]] = {}
 
 
@@ -58,17 +58,18 @@ def _fused(module: nn.Module, cls: type[nn.Module], name: str, args: Any, kwargs
     if not defers and DROPOUT not in features:
         return method(module, *args, **kwargs)
     run = Run(own_dropout=DROPOUT in features, defers=defers, is_watched=is_watched, precision=precision_in(features))
-    is_simple = len(args) == 1 and not (kwargs or private.children(module) or DROPOUT in features)
+    infers = not torch.is_grad_enabled()
+    is_simple = len(args) == 1 and not (kwargs or DROPOUT in features) and (infers or not private.children(module))
     if not is_simple or type(x := args[0]) is not Tensor or x.is_nested:
         return run.result(method, [module, *args], kwargs)
     block = _recompute.current()
-    is_recorded, has_recipe = x.requires_grad and torch.is_grad_enabled(), block and block.has_recipe(x)
-    cases, case = _cases_of(module), (x.shape, x.dtype, x.device, is_recorded, module.training, has_recipe)
+    cases, has_recipe = _cases_of(module), block and block.has_recipe(x)
+    case = x.shape, x.dtype, x.device, x.requires_grad, infers, module.training, has_recipe
     if cases.get(case):
         return method(module, *args, **kwargs)
     y = run.result(method, [module, *args], kwargs)
     if len(cases) < _MOST_CASES:
-        cases.setdefault(case, run.launches <= 1 and not run.kernels)
+        cases.setdefault(case, (infers or run.launches <= 1) and not run.kernels)
     return y
 
 
