@@ -45,7 +45,7 @@ class Tracer(Protocol):
 
 
 TRACE: ContextVar[Tracer | None] = ContextVar("trace", default=None)
-_ROUNDING: ContextVar[Callable[[Number], Number]] = ContextVar("rounding", default=operator.pos)
+_ROUNDING: ContextVar[Callable[[Number], Number]] = ContextVar("rounding", default=lambda exact: exact)
 
 
 class Expr(Symbolic):
