@@ -137,6 +137,16 @@ def current() -> Recomputing | None:
 
 
 @contextmanager
+def open_ledger() -> Iterator[Ledger]:
+    """The one in which a kernel's result gets its recipe here, or else a new one."""
+    if type(block := OBSERVER.get()) is Recomputing and not (_MODES and _innermost_hooks):
+        yield block.ledger  # which is entered throughout
+    else:
+        with (ledger := block.ledger if (block := current()) else Ledger()):
+            yield ledger
+
+
+@contextmanager
 def aside() -> Iterator[None]:
     """Without the block's mode, if that is the only one."""
     modes = _MODES.watching() if _MODES else []

@@ -84,7 +84,7 @@ class Launcher(Interpreter):
             self._launch(next(each for each in members if each.call.updates or each is members[found]))
         inputs = [inputs[k] for k in found.order]
         if is_watched:
-            y = self._beside_the_kernel(last, found, inputs, block.ledger if block else Ledger())
+            y = self._beside_the_kernel(last, found, inputs)
         elif not found.is_kernel:
             (y,) = found.run(*inputs)
         else:  # a ledger takes masks safely through the hooks further out
@@ -99,8 +99,8 @@ class Launcher(Interpreter):
         self.launches, self.kernels = self.launches + 1, self.kernels + found.is_kernel
         return y
 
-    def _beside_the_kernel(self, last: Waiting, found: Fused, inputs: list[Any], ledger: Ledger) -> Tensor:
-        with ledger:
+    def _beside_the_kernel(self, last: Waiting, found: Fused, inputs: list[Any]) -> Tensor:
+        with _recompute.open_ledger() as ledger:
             with unseen(), private.modes.unseen_by_dispatch() if private.modes else nullcontext():
                 spared = found.updated | ({0} if last.call.writes and not found.is_kernel else set())
                 (unused,) = found.run(*(x.clone() if k in spared else x for k, x in enumerate(inputs)))
