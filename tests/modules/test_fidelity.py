@@ -238,7 +238,7 @@ def test_a_hook_can_change_an_inlined_childs_result(hook, outer):
         assert_same(module, twin, X, **CLOSE)
 
 
-@pytest.mark.skipif(private.modes is None, reason="the fallback refuses them")
+@pytest.mark.skipif(not (private.modes and private.saving.hooks), reason="the fallback refuses them")
 def test_hooks_that_round_what_is_saved():
     twin, _ = patched_copy(module := nn.ReLU6())
     with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.half, torch.Tensor.float):

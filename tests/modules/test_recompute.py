@@ -12,7 +12,9 @@ import nonlin
 import nonlin.torch as nt
 from nonlin._frontends.torch import private
 
-needs_chains = pytest.mark.skipif(private.modes is None, reason="the fallback has its hooks on throughout")
+needs_chains = pytest.mark.skipif(
+    not (private.modes and private.saving.hooks), reason="the fallback has its hooks on throughout"
+)
 pytestmark = pytest.mark.usefixtures("any_size")
 
 

@@ -136,14 +136,11 @@ def current() -> Recomputing | None:
     return observer if type(observer := OBSERVER.get()) is Recomputing and observer.acts() else None
 
 
-@contextmanager
-def open_ledger() -> Iterator[Ledger]:
-    """The one in which a kernel's result gets its recipe here, or else a new one."""
-    if type(block := OBSERVER.get()) is Recomputing and not (_MODES and _innermost_hooks):
-        yield block.ledger  # which is entered throughout
-    else:
-        with (ledger := block.ledger if (block := current()) else Ledger()):
-            yield ledger
+def keeper() -> Recomputing | None:
+    """The block in which a kernel's result gets its recipe here. One whose hooks are on throughout never acts."""
+    if _MODES and _innermost_hooks:
+        return current()
+    return observer if type(observer := OBSERVER.get()) is Recomputing else None
 
 
 @contextmanager

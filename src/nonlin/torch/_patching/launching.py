@@ -93,14 +93,16 @@ class Launcher(Interpreter):
                 Ledger() if not block and private.modes and private.saving.hooks and is_saving_watched() else SHUT,
             ):
                 (y,) = found.run(*inputs)
-                y = _written(inputs[0], y, block) if writes and y is not inputs[0] else y
+                y = _written(inputs[0], y) if writes and y is not inputs[0] else y
         last.value, last.operands, last.seen = y, [], None
         self._updating = [each for each in self._updating if each not in members]
         self.launches, self.kernels = self.launches + 1, self.kernels + found.is_kernel
         return y
 
     def _beside_the_kernel(self, last: Waiting, found: Fused, inputs: list[Any]) -> Tensor:
-        with _recompute.open_ledger() as ledger:
+        block = _recompute.keeper()
+        ledger = block.ledger if block else Ledger()
+        with block.around() if block else ledger:
             with unseen(), private.modes.unseen_by_dispatch() if private.modes else nullcontext():
                 spared = found.updated | ({0} if last.call.writes and not found.is_kernel else set())
                 (unused,) = found.run(*(x.clone() if k in spared else x for k, x in enumerate(inputs)))
@@ -132,8 +134,8 @@ class _Overwritten(torch.autograd.Function):
         return None, g
 
 
-def _written(x: Tensor, y: Tensor, block: _recompute.Recomputing | None) -> Tensor:
+def _written(x: Tensor, y: Tensor) -> Tensor:
     x = _Overwritten.apply(x, y) if x.data_ptr() == y.data_ptr() else x.copy_(y)
-    if block and block.ledger.recomputed(y):
+    if (block := _recompute.keeper()) and block.ledger.recomputed(y):
         block.ledger.add(lambda y: y, [y], x)
     return x
