@@ -9,11 +9,13 @@ parallel = OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(1)/bin/pytest -q -n 
 PIN_torch-2.8 := 'torch==2.8.*' 'jax==0.6.0' absl-py
 PIN_torch-2.11 := 'torch==2.11.*'
 PIN_torch-newest := torch
-TORCH_TESTS := tests/pytorch tests/modules tests/gpu tests/test_calls.py tests/test_gradients.py tests/test_layouts.py \
-	tests/test_repeated_calls.py tests/test_special_values.py tests/test_training.py tests/operations tests/reductions
+TORCH_TESTS := tests/pytorch tests/modules tests/gpu tests/operations tests/reductions tests/definitions/test_calls.py \
+	tests/activations/test_gradients.py tests/activations/test_special_values.py tests/frontends/test_layouts.py \
+	tests/frontends/test_repeated_calls.py tests/shipping/test_demo.py
 TORCH_SLICE := tests/pytorch/test_eager.py tests/pytorch/test_modes.py tests/pytorch/test_prepared.py \
 	tests/pytorch/test_private.py tests/pytorch/test_transforms.py tests/modules/test_patch.py \
-	tests/modules/test_reach.py tests/modules/test_fidelity.py tests/modules/test_recompute.py tests/gpu/test_launching.py tests/test_repeated_calls.py \
+	tests/modules/test_reach.py tests/modules/test_fidelity.py tests/modules/test_recompute.py \
+	tests/gpu/test_launching.py tests/frontends/test_repeated_calls.py \
 	tests/pytorch/test_saving.py tests/operations/test_foreign_calls.py tests/pytorch/test_framed_modes.py \
 	tests/pytorch/test_framed_transforms.py tests/modules/test_function_modules.py
 # With the fallbacks forced, the backend fuses nothing.

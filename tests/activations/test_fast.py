@@ -1,12 +1,12 @@
 """precision="fast": its bound, and the promises that it shares with the default."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
 from support import portable
 from support.cases import BFLOAT16, CASES, MAGNIFYING, Case
+from support.processes import ROOT
 from support.references import mp
 from support.ulp import evenly_in_ulp, every_finite, fast_errors, same_bits
 
@@ -15,7 +15,7 @@ from nonlin import math as m
 from nonlin._frontends.numpy_library import NUMPY
 
 BOUND = 1e-5
-SWEEP = json.loads((Path(__file__).parents[1] / "docs/data/sweep.json").read_text())["cases"]
+SWEEP = json.loads((ROOT / "docs/data/sweep.json").read_text())["cases"]
 RANGES = {"sigmoid": (0, 1), "glu": (0, 1), "tanh": (-1, 1), "elu": (-1, np.inf), "celu": (-1, np.inf)}
 RANGES |= {"softplus": (0, np.inf), "scaled_softplus": (0, np.inf), "soft_relu": (0, 40), "logsigmoid": (-np.inf, 0)}
 X = np.concatenate([evenly_in_ulp(np.float32, 40), evenly_in_ulp(np.float32, 150, 2.0**-4, 2.0**9)])

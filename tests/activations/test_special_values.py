@@ -1,7 +1,6 @@
 """The kinds of fault that other libraries have had, ruled out for every function and for unusual parameters."""
 
 import json
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -9,12 +8,13 @@ import pytest
 from support import references
 from support.cases import BFLOAT16, CASES, DTYPES, GATED, Case
 from support.portable import eagerly
+from support.processes import ROOT
 from support.ulp import evenly_in_ulp, same_bits, ulp_errors
 
 import nonlin
 from nonlin._frontends.numpy_library import NUMPY
 
-KNOWN = json.loads((Path(__file__).parent / "data/known_answers.json").read_text())["cases"]
+KNOWN = json.loads((ROOT / "tests/data/known_answers.json").read_text())["cases"]
 
 _ANY = (-2.0, 0.0, 2.0**-100, 3.0, 2.0**100)
 _NONZERO, _POSITIVE = [each for each in _ANY if each], [each for each in _ANY if each > 0]

@@ -2,17 +2,17 @@
 
 import json
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 import pytest
 from support import mpfr, references
 from support.cases import BFLOAT16, CASES, Case
+from support.processes import ROOT
 from support.ulp import evenly_in_ulp, every_finite, ulp_errors
 
 import nonlin
 
-SWEEP = Path(__file__).parents[1] / "docs/data/sweep.json"
+SWEEP = ROOT / "docs/data/sweep.json"
 
 
 def assert_within(case, x, order, true, bound, **options):

@@ -1,16 +1,16 @@
 """The main job: a network trains on real data through the compiled kernels, as it does through PyTorch's ops."""
 
 import runpy
-from pathlib import Path
 
 import pytest
+from support.processes import ROOT
 from torch.nn import functional
 
 import nonlin
 
 
 def test_the_demo_trains_alike_and_keeps_less():
-    demo = runpy.run_path(str(Path(__file__).parents[1] / "examples/train_digits.py"))
+    demo = runpy.run_path(str(ROOT / "examples/train_digits.py"))
     theirs = demo["train"](functional, demo["composed_scaled_softplus"], epochs=8)
     ours = demo["train"](nonlin, nonlin.scaled_softplus, epochs=8)
     assert ours.accuracy > 0.8
