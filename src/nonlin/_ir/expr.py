@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import math
 import numbers
-import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from contextvars import ContextVar
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 from weakref import WeakValueDictionary
 
+from nonlin._ir.folding import Number as Number
+from nonlin._ir.folding import folded
 from nonlin._ir.foreign import operations
 from nonlin._ir.mistakes import FormulaError as FormulaError
 from nonlin._ir.mistakes import Symbolic
 from nonlin._locks import ForkSafeLock
-
-Number: TypeAlias = float | Fraction
 
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
 CONDITIONS = COMPARISONS | {"and", "or", "not", "signbit", "truth", "flag"}
@@ -45,7 +43,6 @@ class Tracer(Protocol):
 
 
 TRACE: ContextVar[Tracer | None] = ContextVar("trace", default=None)
-_ROUNDING: ContextVar[Callable[[Number], Number]] = ContextVar("rounding", default=lambda exact: exact)
 
 
 class Expr(Symbolic):
@@ -380,31 +377,10 @@ def power(base: Real, exponent: Real) -> Expr:
     return root * root * base if n % 2 else root * root
 
 
-_EXACT: dict[str, Callable[..., Any]] = {
-    "add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv,
-    "neg": operator.neg, "abs": abs, "lt": operator.lt, "le": operator.le, "eq": operator.eq, "ne": operator.ne,
-}  # fmt: skip
-
-
-@contextmanager
-def rounding_by(rounded: Callable[[Number], float]) -> Iterator[None]:
-    """Arithmetic on constants is exact in a formula. Within this it rounds at each step, as a machine's does."""
-    token = _ROUNDING.set(rounded)
-    try:
-        yield
-    finally:
-        _ROUNDING.reset(token)
-
-
 def _fold(op: str, args: tuple[Expr, ...]) -> Expr | None:
-    values = [arg.attr for arg in args]
-    if op not in _EXACT or (op == "div" and values[1] == 0):
+    if (value := folded(op, [arg.attr for arg in args])) is None:
         return None
-    if op in COMPARISONS:
-        return condition(_EXACT[op](*values))
-    if all(math.isfinite(value) for value in values) and (exact := _EXACT[op](*map(Fraction, values))):
-        return const(_ROUNDING.get()(exact))
-    return const(_EXACT[op](*map(float, values)))  # floats know the sign of a zero
+    return condition(value) if op in COMPARISONS else const(value)
 
 
 def _identity(op: str, args: tuple[Expr, ...]) -> Expr | None:

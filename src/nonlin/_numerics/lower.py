@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import partial
 
-from nonlin._ir.expr import ONE, Expr, apply, const, rounding_by, select
+from nonlin._ir.expr import ONE, Expr, apply, const, select
+from nonlin._ir.folding import rounding_by
 from nonlin._ir.primitives import LN2, LN10, SCALED, fma
 from nonlin._ir.walk import evaluated_arguments, rebuild, topological, values_only
 from nonlin._numerics import exponential, fast, logarithm, logistic, normal, remainder, trigonometric
