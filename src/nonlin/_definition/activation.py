@@ -19,8 +19,7 @@ from nonlin._definition.inlining import inlined
 from nonlin._definition.routes import Choice, by_new_route, site_of, written_at
 from nonlin._frontends import registry
 from nonlin._frontends.keras_config import SavedByName
-from nonlin._kernels.op import Op
-from nonlin._kernels.saving import PRESETS, required_preset
+from nonlin._kernels.saving import check_save, required_preset
 
 
 class Activation(SavedByName):
@@ -92,7 +91,8 @@ class Activation(SavedByName):
         frontend, op, several = call.frontend, call.op, call.variant.several
         inplace = formula.inplace is not None and bool(values[formula.inplace])
         if save is not None:
-            self._check_save(op, save)
+            check_save(save, op.name)
+            required_preset(op, (0,), save)
         if inplace and (out is not None or 0 in pattern.foreign or 0 in dict(call.variant.vectors)):
             raise ValueError(f"{op.name}: inplace=True writes into {op.names[0]}, so it takes an array and no out")
         if inplace and several:
@@ -167,11 +167,6 @@ class Activation(SavedByName):
             return asked.answer()
         site = site_of(asked.call, asked.op, asked.inputs, args, written)._replace(several=asked.is_several)
         return by_new_route(self._routes, key, given, asked.call, site)
-
-    def _check_save(self, op: Op, save: str) -> None:
-        if save not in (*PRESETS,):
-            raise ValueError(f"{op.name}: save must be 'input', 'output' or 'mask', got {save!r}")
-        required_preset(op, (0,), save)
 
 
 def _unpickle(version: int, kind: str, /, *data: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Any, overload
 from nonlin._definition.activation import Activation
 from nonlin._definition.formula import Formula
 from nonlin._definition.signatures import Defined, P
+from nonlin._kernels.saving import check_save
 
 
 @overload
@@ -45,8 +46,7 @@ def activation(
     name         what errors and reports call it, if not the function's name
     static       parameters that reach the formula as they are, as `dim` does; each value is traced anew
     """
-    if save not in (None, "input", "output", "mask"):
-        raise ValueError(f"activation: save must be 'input', 'output' or 'mask', got {save!r}")
+    check_save(save, "activation")
     names, fixed = ((each,) if isinstance(each, str) else tuple(each) for each in (channelwise, static))
 
     def decorate(function: Callable[..., Any]) -> Activation:

@@ -19,7 +19,7 @@ from nonlin._definition.vectors import MAX_ENTRIES, length_of
 from nonlin._ir import primitives
 from nonlin._ir.expr import BOOLEAN, TRUE, Expr, FormulaError, label, real, variable
 from nonlin._ir.mistakes import advice
-from nonlin._ir.reductions import SHAPE_AWARE
+from nonlin._ir.reductions import knows_shapes
 from nonlin._ir.tracing import MAX_OPERATIONS, MissingEntry, Requirement, Trace, too_large, tracing
 from nonlin._ir.walk import inputs_of, length, substitute, topological, variables
 from nonlin._kernels import dtypes
@@ -265,7 +265,7 @@ class Formula:
         trace = Trace(length)
         try:
             outputs, several = self._run(symbols, trace)
-            if not (trace.has_lost_shapes and any(expr.op in SHAPE_AWARE for expr in topological(outputs))):
+            if not (trace.has_lost_shapes and knows_shapes(outputs)):
                 if trace.has_lost_shapes and trace.vectors:  # only that run can refuse w.expand_as(x)[1]
                     self._run(symbols, Trace(length, keeps_shapes=True))
                 return outputs, several, trace
@@ -299,19 +299,27 @@ class Formula:
             tuple(zip(map(positions.__getitem__, trace.updates), outputs[count:], strict=True)),
         )
         inputs += random.values()
-        op = Op(
+        axes = self._packed_axes(inputs, outputs)
+        op = self.op_of(inputs, outputs, axes, len(data), self._checkable(trace.requirements, inputs[len(data) :]))
+        vectors = tuple((own[leaf], len(entries)) for leaf, entries in trace.vectors.items())
+        return Variant(op, data, tuple((expr.args[0], expr.args[1]) for expr in random), several, vectors, updates)
+
+    def op_of(
+        self, inputs: Sequence[Expr], outputs: Sequence[Expr], axes: tuple[int | None, ...], data: int,
+        requirements: Sequence[Requirement],
+    ) -> Op:  # fmt: skip
+        """That of a trace, new or stored. `data` says how many of the inputs are no parameters."""
+        return Op(
             self.name,
             tuple(inputs),
             tuple(outputs),
             like=(None,) * len(outputs),
-            axes=self._packed_axes(inputs, outputs),
-            parameters=tuple(range(len(data), len(inputs))),
-            requirements=tuple(self._checkable(trace.requirements, inputs[len(data) :])),
+            axes=axes,
+            parameters=tuple(range(data, len(inputs))),
+            requirements=tuple(requirements),
             integers=self.integers,
             save=self.save,
         )
-        vectors = tuple((own[leaf], len(entries)) for leaf, entries in trace.vectors.items())
-        return Variant(op, data, tuple((expr.args[0], expr.args[1]) for expr in random), several, vectors, updates)
 
     def _updates(self, trace: Trace, outputs: Sequence[Expr]) -> list[Expr]:
         """The new values. A formula has no order in time, so nothing else may read what is updated."""

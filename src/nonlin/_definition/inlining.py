@@ -9,6 +9,7 @@ from nonlin._definition.formula import Formula, Variant
 from nonlin._frontends.base import Frontend
 from nonlin._ir import primitives, tracing
 from nonlin._ir.expr import Expr, covering, real
+from nonlin._ir.primitives import is_along_channels
 from nonlin._ir.reductions import drawn_like
 from nonlin._ir.walk import evaluated_arguments, inputs_of, rebuilt_whole, substitute, topological, transform
 from nonlin._kernels.framing import has_own_shapes, is_shape_aware
@@ -54,10 +55,6 @@ def marked_for_channels(op: Op, positions: Positions) -> Op:
     return replace(op, outputs=tuple(substitute(op.outputs, marks))) if marks else op
 
 
-def _is_marked(expr: Expr) -> bool:
-    return expr.op == "surrogate" and expr.attr == primitives.CHANNELS
-
-
 @derived
 def channel_uses(op: Op) -> Uses:
     """For each channelwise parameter of an inlined call, the inputs behind it and behind that call's x. Then the inputs
@@ -67,9 +64,9 @@ def channel_uses(op: Op) -> Uses:
         read = set(topological(leaves))
         return tuple(position for position, each in enumerate(op.inputs) if each in read)
 
-    marks = filter(_is_marked, topological(op.outputs, evaluated_arguments))
+    marks = filter(is_along_channels, topological(op.outputs, evaluated_arguments))
     uses = [(behind(inputs_of(mark.args[:1])), behind(inputs_of(mark.args[2:]))) for mark in marks]
-    outside = topological(op.outputs, lambda expr: () if _is_marked(expr) else evaluated_arguments(expr))
+    outside = topological(op.outputs, lambda expr: () if is_along_channels(expr) else evaluated_arguments(expr))
     return uses, behind([expr for expr in outside if expr.op in ("var", "half")])
 
 

@@ -18,7 +18,6 @@ from nonlin._ir.expr import CONDITIONS, Expr, node
 from nonlin._ir.reductions import SHAPE_AWARE
 from nonlin._ir.tracing import Requirement
 from nonlin._ir.walk import ANNOTATIONS, INPUTS, topological
-from nonlin._kernels.op import Op
 
 VERSION = 2
 OPS = (DIFFERENTIABLE | CONDITIONS | ANNOTATIONS | INPUTS | SHAPE_AWARE | {"const", "select", "uniform"}) - {"flag"}
@@ -121,17 +120,8 @@ def _plain_trace(selectors: Key, lengths: Key, variant: Variant) -> Record:
 def _variant_of(formula: Formula, trace: Record) -> Variant:
     nodes, data = _nodes(trace["nodes"]), trace["data"]
     inputs, outputs = (tuple(nodes[row] for row in trace[key]) for key in ("inputs", "outputs"))
-    op = Op(
-        formula.name,
-        inputs,
-        outputs,
-        like=(None,) * len(outputs),
-        axes=trace["axes"],
-        parameters=tuple(range(data, len(inputs))),
-        requirements=tuple(Requirement(nodes[row], message) for row, message in trace["requirements"]),
-        integers=formula.integers,
-        save=formula.save,
-    )
+    requirements = [Requirement(nodes[row], message) for row, message in trace["requirements"]]
+    op = formula.op_of(inputs, outputs, trace["axes"], data, requirements)
     draws = tuple((nodes[low], nodes[high]) for low, high in trace["draws"])
     updates = tuple((position, nodes[row]) for position, row in trace.get("updates", ()))
     return Variant(op, tuple(range(data)), draws, trace["tuple"], trace["vectors"], updates)

@@ -240,7 +240,7 @@ def declare(value: Expr, slopes: Sequence[tuple[Expr, Expr]]) -> Expr:
         for each in ends
         if not covered.issuperset(inputs_of([each]))
     ]
-    return p.declared(p.stop(value), *slopes, *rest)
+    return p.sloped(value, *slopes, *rest)
 
 
 def flattened_by(slope: Expr, parameters: Sequence[Expr]) -> Expr:

@@ -7,13 +7,9 @@ declares its slope, in a form that can be differentiated again.
 import math
 
 from nonlin._ir import primitives as p
-from nonlin._ir.expr import ONE, Expr, Real, apply, select
+from nonlin._ir.expr import ONE, Expr, apply, select
 
 _HUGE = 2.0**60  # 1 is negligible beside it in float64, and its square is a float32
-
-
-def _sloped(value: Expr, *slopes: tuple[Real, Real]) -> Expr:
-    return p.declared(p.stop(value), *slopes)
 
 
 def _signed(magnitude: Expr, like: Expr) -> Expr:
@@ -43,7 +39,7 @@ def trunc(x: Expr) -> Expr:
 def fmod(a: Expr, b: Expr) -> Expr:
     """The quotient comes from the remainder, since a/b may round up to a whole number."""
     rest = _signed(abs(a) % abs(b), a)
-    return _sloped(rest, (a, 1), (b, -apply("round", (a - rest) / b)))
+    return p.sloped(rest, (a, 1), (b, -apply("round", (a - rest) / b)))
 
 
 # Algebraic functions
@@ -53,7 +49,7 @@ def lerp(start: Expr, end: Expr, weight: Expr) -> Expr:
     """From the nearer end, so that both ends are exact."""
     span, early = end - start, abs(weight) < 0.5
     value = p.fma(select(early, weight, weight - 1), span, select(early, start, end))
-    return _sloped(value, (start, 1 - weight), (end, weight), (weight, span))
+    return p.sloped(value, (start, 1 - weight), (end, weight), (weight, span))
 
 
 def cbrt(x: Expr) -> Expr:
@@ -62,7 +58,7 @@ def cbrt(x: Expr) -> Expr:
     rough = a ** (1 / 3)
     value = select((a == 0) | (a == math.inf), x, _signed(p.fma(a / (rough * rough) - rough, 1 / 3, rough), x))
     root = p.surrogate(value, p.stop(value) * (x / p.stop(x)) ** (1 / 3))  # a power of 1 does not mind that rounding
-    return _sloped(value, (x, (1 / 3) / (root * root)))
+    return p.sloped(value, (x, (1 / 3) / (root * root)))
 
 
 def _rescaled(a: Expr, b: Expr) -> tuple[Expr, Expr, Expr]:
@@ -78,7 +74,7 @@ def hypot(a: Expr, b: Expr) -> Expr:
     value = select((abs(a) == math.inf) | (abs(b) == math.inf), math.inf, select((a == 0) & (b == 0), 0, k * norm))
     cos, sin = u / norm, v / norm
     along_a, along_b, mixed = (each / norm / k for each in (sin * sin, cos * cos, -cos * sin))  # 1 − cos² would cancel
-    return _sloped(value, (a, _sloped(cos, (a, along_a), (b, mixed))), (b, _sloped(sin, (a, mixed), (b, along_b))))
+    return p.sloped(value, (a, p.sloped(cos, (a, along_a), (b, mixed))), (b, p.sloped(sin, (a, mixed), (b, along_b))))
 
 
 # Angles
@@ -86,16 +82,16 @@ def hypot(a: Expr, b: Expr) -> Expr:
 
 def tan(x: Expr) -> Expr:
     cos = apply("cos", x) + 0 * x  # NaN at ±inf
-    return _sloped(select(x == 0, x, apply("sin", x) / cos), (x, 1 / (cos * cos)))
+    return p.sloped(select(x == 0, x, apply("sin", x) / cos), (x, 1 / (cos * cos)))
 
 
 def asin(x: Expr) -> Expr:
     cos = _sqrt(_one_minus_square(x))
-    return _sloped(apply("atan", x / cos), (x, 1 / cos))
+    return p.sloped(apply("atan", x / cos), (x, 1 / cos))
 
 
 def acos(x: Expr) -> Expr:
-    return _sloped(2 * apply("atan", _sqrt((1 - x) / (1 + x))), (x, -1 / _sqrt(_one_minus_square(x))))
+    return p.sloped(2 * apply("atan", _sqrt((1 - x) / (1 + x))), (x, -1 / _sqrt(_one_minus_square(x))))
 
 
 def atan2(y: Expr, x: Expr) -> Expr:
@@ -104,7 +100,7 @@ def atan2(y: Expr, x: Expr) -> Expr:
     k, u, v = _rescaled(x, y)
     square = p.fma(u, u, v * v)
     along_y, along_x = (select(origin, 0, each / square / k) for each in (u, -v))
-    return _sloped(_signed(select(apply("signbit", x), p.PI - acute, acute), y), (y, along_y), (x, along_x))
+    return p.sloped(_signed(select(apply("signbit", x), p.PI - acute, acute), y), (y, along_y), (x, along_x))
 
 
 # Hyperbolic functions
@@ -119,11 +115,11 @@ def _sinh(x: Expr) -> Expr:
 
 def cosh(x: Expr) -> Expr:
     half = p.exp(0.5, abs(x))
-    return _sloped(half + 0.25 / half, (x, _sloped(_sinh(x), (x, p.exp(0.5, x) + p.exp(0.5, -x)))))
+    return p.sloped(half + 0.25 / half, (x, p.sloped(_sinh(x), (x, p.exp(0.5, x) + p.exp(0.5, -x)))))
 
 
 def sinh(x: Expr) -> Expr:
-    return _sloped(_sinh(x), (x, cosh(x)))
+    return p.sloped(_sinh(x), (x, cosh(x)))
 
 
 def _log_of_sum(a: Expr, excess: Expr) -> Expr:
@@ -134,21 +130,21 @@ def _log_of_sum(a: Expr, excess: Expr) -> Expr:
 def asinh(x: Expr) -> Expr:
     a = abs(x)
     excess = p.fma(a, a / (1 + _sqrt(p.fma(a, a, 1))), a)
-    return _sloped(_signed(_log_of_sum(a, excess), x), (x, 1 / apply("root", x, 1)))
+    return p.sloped(_signed(_log_of_sum(a, excess), x), (x, 1 / apply("root", x, 1)))
 
 
 def acosh(x: Expr) -> Expr:
     a = abs(x)
     root = select(a > _HUGE, a, _sqrt((a - 1) * (a + 1)))
-    return _sloped(select(x < 1, math.nan, _log_of_sum(x, (x - 1) + root)), (x, 1 / root))
+    return p.sloped(select(x < 1, math.nan, _log_of_sum(x, (x - 1) + root)), (x, 1 / root))
 
 
 def atanh(x: Expr) -> Expr:
     a = abs(x)
-    return _sloped(_signed(apply("log1p", 2 * a / (1 - a)) / 2, x), (x, 1 / _one_minus_square(x)))
+    return p.sloped(_signed(apply("log1p", 2 * a / (1 - a)) / 2, x), (x, 1 / _one_minus_square(x)))
 
 
 def logaddexp(a: Expr, b: Expr) -> Expr:
     gap = apply("wide", a - b)  # which is NaN for equal infinities
     value = select(a == b, a + p.LN2, select(a < b, b, a) + p.softplus_excess(1, gap))
-    return _sloped(value, (a, p.gate(1, gap)), (b, p.gate(1, -gap)))
+    return p.sloped(value, (a, p.gate(1, gap)), (b, p.gate(1, -gap)))

@@ -127,10 +127,10 @@ class Expr(Symbolic):
         return NotImplemented if isinstance(other, str | None) else apply("ne", self, other)
 
     def __and__(self, other: Expr | bool) -> Expr:
-        return covering(apply("and", self, other), self) if _is_boolean(other) else apply("and", self, other)
+        return covering(apply("and", self, other), self) if is_boolean(other) else apply("and", self, other)
 
     def __or__(self, other: Expr | bool) -> Expr:
-        return covering(apply("or", self, other), self) if _is_boolean(other) else apply("or", self, other)
+        return covering(apply("or", self, other), self) if is_boolean(other) else apply("or", self, other)
 
     def __invert__(self) -> Expr:
         return apply("not", self)
@@ -139,7 +139,7 @@ class Expr(Symbolic):
         each = index if isinstance(index, tuple) else (index,)
         if not isinstance(index, slice) and all(map(_is_whole_axes, each)) and sum(k is ... for k in each) < 2:
             return operations("axes").indexed(self, each)
-        if not isinstance(index, slice | numbers.Integral) or _is_boolean(index):
+        if not isinstance(index, slice | numbers.Integral) or is_boolean(index):
             raise FormulaError(
                 "an argument takes a whole number as an index, along its first axis, as in c[0], or None for a "
                 "new axis; slice an array before the call, and write m.where(x > 0, a, b) for a mask"
@@ -273,7 +273,7 @@ def real(value: Any) -> Expr:
         return const(Fraction(int(value)))
     if isinstance(value, numbers.Real):
         return const(value if isinstance(value, Fraction) else float(value))
-    if _is_boolean(value):
+    if is_boolean(value):
         return ONE if value else ZERO
     if isinstance(value, Symbolic):
         raise FormulaError(
@@ -296,14 +296,14 @@ def real(value: Any) -> Expr:
     raise FormulaError(f"a formula works on its arguments and on Python numbers, got {kind}")
 
 
-def _is_boolean(value: Any) -> bool:
+def is_boolean(value: Any) -> bool:
     """NumPy's is in no abstract class."""
     return type(value).__name__ in ("bool", "bool_")
 
 
 def condition(value: Any) -> Expr:
     """`value` as a condition. An argument may be one, and then it has to be a boolean array."""
-    if _is_boolean(value):
+    if is_boolean(value):
         return TRUE if value else FALSE
     if isinstance(value, Expr) and value.is_condition:
         return value

@@ -98,6 +98,11 @@ def declared(value: Real, *pairs: tuple[Real, Real]) -> Expr:
     return apply("declared", value, *(part for pair in pairs for part in pair))
 
 
+def sloped(value: Real, *pairs: tuple[Real, Real]) -> Expr:
+    """`value`, whose derivative is only the sum of slope·du for each (u, slope)"""
+    return declared(stop(value), *pairs)
+
+
 def uniform(low: Real, high: Real) -> Expr:
     """A draw. Its number keeps two with the same bounds apart."""
     return apply("uniform", low, high, attr=next(_draws))
@@ -106,6 +111,10 @@ def uniform(low: Real, high: Real) -> Expr:
 def along_channels(weight: Real, x: Real) -> Expr:
     """`weight`, marked as running along axis 1 of `x` if it is 1-D. To all else it is its own surrogate."""
     return node("surrogate", (real(weight), real(weight), real(x)), CHANNELS)
+
+
+def is_along_channels(expr: Expr) -> bool:
+    return expr.op == "surrogate" and expr.attr == CHANNELS
 
 
 def halves(packed: Expr, axis: int) -> tuple[Expr, Expr]:

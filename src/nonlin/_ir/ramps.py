@@ -22,19 +22,19 @@ def of_width(x: Expr, width: Expr, *, shared: bool = False) -> Expr:
         return _ramp(x, z, width)
     tail = p.gate(1, -abs(z))
     slope = p.surrogate(select(z < 0, tail, 1 - tail), p.gate(1, z))
-    return p.declared(p.stop(_ramp(x, z, width)), (x, slope), (width, entropy(z)))
+    return p.sloped(_ramp(x, z, width), (x, slope), (width, entropy(z)))
 
 
 def of_sharpness(x: Expr, beta: Real) -> Expr:
     """softplus(beta·x)/beta. The chain rule would pass through 1/beta², which may overflow where the slope does not."""
     z = beta * x
-    return p.declared(p.stop(_ramp(x, z, 1 / beta)), (x, p.gate(1, z)), (beta, -entropy(z) / beta / beta))
+    return p.sloped(_ramp(x, z, 1 / beta), (x, p.gate(1, z)), (beta, -entropy(z) / beta / beta))
 
 
 def entropy(z: Expr) -> Expr:
     """softplus(z) − z·σ(z), a ramp's slope along its width. It is even, and here a sum of two positive terms."""
     tail = -abs(z)
-    return p.declared(p.stop(p.softplus_excess(1, tail) + p.gate(-tail, tail)), (z, p.gate(p.gate(-z, -z), z)))
+    return p.sloped(p.softplus_excess(1, tail) + p.gate(-tail, tail), (z, p.gate(p.gate(-z, -z), z)))
 
 
 def entropy_from_output(s: Expr) -> Expr:

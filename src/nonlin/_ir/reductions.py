@@ -10,7 +10,7 @@ from types import EllipsisType
 from typing import Any, TypeAlias
 
 from nonlin._ir.expr import Expr, FormulaError, Real, node, real
-from nonlin._ir.walk import MARKS
+from nonlin._ir.walk import MARKS, topological
 
 Dims: TypeAlias = int | tuple[int | EllipsisType, ...] | list[int]
 
@@ -18,6 +18,11 @@ ONWARD = "..."  # among axes, all that follow the one before; in a shape, any nu
 ANY_SIZE = "any size"  # in a normalized_shape
 FOLDS = frozenset({"loop_sum", "loop_max"})
 SHAPE_AWARE = MARKS | {"sum", "amax", "count"}  # of a traced formula
+
+
+def knows_shapes(roots: Iterable[Expr]) -> bool:
+    """Whether there is a reduction or a mark among these, or under them."""
+    return any(expr.op in SHAPE_AWARE for expr in topological(roots))
 
 
 def _whole(value: Any, wanted: str, given: Any) -> int:

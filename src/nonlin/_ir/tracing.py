@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from nonlin._ir.derivative import differentiated_arguments
 from nonlin._ir.expr import TRACE, Expr, FormulaError, entry
 from nonlin._ir.foreign import operations
-from nonlin._ir.reductions import SHAPE_AWARE, broadcast
+from nonlin._ir.reductions import SHAPE_AWARE, broadcast, knows_shapes
 from nonlin._ir.walk import substitute, topological, variables
 
 MAX_OPERATIONS = 1000
@@ -90,7 +90,7 @@ class Trace:
         return broadcast(result, *lost) if lost and self._keeps_shapes else result
 
     def entries(self, vector: Expr) -> Sequence[Expr]:
-        if any(expr.op in SHAPE_AWARE for expr in topological([vector])):
+        if knows_shapes([vector]):
             raise FormulaError("only an argument can be indexed, and not what a reduction or a new axis has made of it")
         leaves = variables([vector])
         if len(leaves) == 1 and leaves[0] not in self.vectors and (length := self._length(leaves[0])) is not None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
-from nonlin._ir.expr import Expr, apply, covering, node, select
+from nonlin._ir.expr import FALSE, Expr, apply, covering, node, select
 
 T = TypeVar("T")
 Children = Callable[[Expr], Sequence[Expr]]
@@ -48,6 +48,12 @@ def length(roots: Sequence[Expr]) -> int:
 
 def variables(roots: Iterable[Expr]) -> list[Expr]:
     return [expr for expr in topological(roots) if expr.op in ("var", "flag")]
+
+
+def alternatives(condition: Expr) -> list[Expr]:
+    """The conditions of which this one is the "or". FALSE has none."""
+    terms = topological([condition], lambda expr: expr.args if expr.op == "or" else ())
+    return [term for term in terms if term.op != "or" and term is not FALSE]
 
 
 def rebuild(expr: Expr, args: Sequence[Expr]) -> Expr:

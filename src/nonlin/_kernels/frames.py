@@ -42,6 +42,11 @@ class Frame(NamedTuple):
     def is_small(self, span: Span) -> bool:
         return not span >= span_of(self.inputs[self.bulk])
 
+    def loop_order(self, axes: Iterable[int]) -> list[int]:
+        """The loops from the slowest to the fastest, given that order of the bulk's axes. Those it lacks come first."""
+        bulk = self.inputs[self.bulk]
+        return [*sorted(set(range(self.rank)) - span_of(bulk)), *(loop for axis in axes for loop in bulk[axis])]
+
     def view_for(self, span: Span) -> View:
         """For a new array."""
         return next((view for view in self.inputs if span_of(view) == span), tuple((loop,) for loop in sorted(span)))

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from nonlin._ir import reductions
 from nonlin._ir.expr import Expr, node, variable
-from nonlin._ir.primitives import CHANNELS
+from nonlin._ir.primitives import is_along_channels
 from nonlin._ir.reductions import ONWARD, SHAPE_AWARE
 from nonlin._ir.walk import MARKS, rebuild, topological, transform
 from nonlin._kernels import dtypes
@@ -68,7 +68,7 @@ def _differ(a: Any, b: Any) -> bool:
 
 @derived
 def is_shape_aware(op: Op) -> bool:
-    return any(expr.op in SHAPE_AWARE for expr in topological(op.outputs))
+    return reductions.knows_shapes(op.outputs)
 
 
 @derived
@@ -145,7 +145,7 @@ class _Inference:
                 raise self.error(f"{expr.attr}, got shape {_sizes(args[0])}")
             case "per_channel":
                 return self.along_channels(args[0], args[1], expr.attr)
-            case "surrogate" if expr.attr == CHANNELS:
+            case "surrogate" if is_along_channels(expr):
                 return self.along_channels(args[0], args[2]) if len(args[0]) == 1 else args[0]
         return self.broadcast(args)
 
@@ -247,7 +247,7 @@ class _Numbering:
             if expr.op == "count":
                 return reductions.loop_count(loops)
             return (reductions.loop_sum if expr.op == "sum" else reductions.loop_max)(args[0], loops)
-        if expr.op in MARKS or (expr.op == "surrogate" and expr.attr == CHANNELS):
+        if expr.op in MARKS or is_along_channels(expr):
             return args[0]
         if expr.op == "half":
             return node("half", expr.args, (expr.attr[0], self.from_end(expr.attr[1])))
@@ -261,11 +261,7 @@ class _Numbering:
 def _drawn(numbering: _Numbering, frame: Frame, seeding: Seeding) -> Mapping[Expr, Expr]:
     """Elements are numbered in the memory order of the largest input, in which a kernel walks them. The bounds are
     halved, since their distance may overflow."""
-    bulk = frame.inputs[frame.bulk]
-    order = [
-        *sorted(set(range(frame.rank)) - span_of(bulk)),
-        *(k for axis in seeding.order(frame.bulk) for k in bulk[axis]),
-    ]
+    order = frame.loop_order(seeding.order(frame.bulk))
     drawn = {}
     for stream, (draw, (low, high)) in enumerate(zip(numbering.inference.draws, seeding.bounds, strict=True)):
         span = span_of(numbering.view(numbering.inference.shapes[draw]))

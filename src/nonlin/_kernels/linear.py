@@ -16,7 +16,7 @@ from nonlin._ir import primitives
 from nonlin._ir.derivative import cleared, derivative, differentiated_arguments, product, split_flat, total
 from nonlin._ir.expr import FALSE, MINUS_ONE, ONE, TRUE, ZERO, Expr, select
 from nonlin._ir.reductions import FOLDS, loop_count, loop_max, loop_sum
-from nonlin._ir.walk import evaluated_arguments, inputs_of, topological
+from nonlin._ir.walk import alternatives, evaluated_arguments, inputs_of, topological
 from nonlin._kernels.frames import Span, Spans
 
 
@@ -128,8 +128,8 @@ class Linear:
         flat, live = split_flat(term)
         if not loops or flat is TRUE:
             return term
-        reasons = [each for each in topological([flat], _alternatives) if not _alternatives(each)]
-        if rows := [each for each in reasons if each is not FALSE and self.spans[each].isdisjoint(loops)]:
+        reasons = alternatives(flat)
+        if rows := [each for each in reasons if self.spans[each].isdisjoint(loops)]:
             rest = reduce(Expr.__or__, (each for each in reasons if each not in {*rows}), FALSE)
             return select(reduce(Expr.__or__, rows), 0, self._sum(select(rest, 0, live), loops))  # it stays flat
         inner = loops
@@ -177,10 +177,6 @@ def _plus(a: Expr, b: Expr) -> Expr:
         if term.op == "mul" and rest is not ZERO:
             return primitives.fma(term.args[0], term.args[1], rest)
     return total(a, b)
-
-
-def _alternatives(condition: Expr) -> Sequence[Expr]:
-    return condition.args if condition.op == "or" else ()
 
 
 def _factors(expr: Expr) -> Sequence[Expr]:

@@ -8,7 +8,7 @@ from math import prod
 
 from nonlin._kernels import stages
 from nonlin._kernels.dtypes import FLOAT32, FLOAT64, NUMBER, DType
-from nonlin._kernels.frames import Span, span_of
+from nonlin._kernels.frames import Span
 from nonlin._kernels.layout import (
     Access,
     Loops,
@@ -41,10 +41,10 @@ class Placement:
         self.results = (*out, *results[len(out) :])
         self.result = result_type(op, operands[0].dtype)
         bulk, view = operands[self.frame.bulk], self.frame.inputs[self.frame.bulk]
-        axes = [view[axis] for axis in axis_order(bulk.shape, bulk.strides) if view[axis]]
-        # The loops from the slowest in memory to the fastest, and those of the fastest axis if it is cut into groups.
-        self.order = [*sorted(set(range(len(self.sizes))) - span_of(view)), *(loop for axis in axes for loop in axis)]
-        self.together: Span = frozenset(axes[-1] if axes and len(axes[-1]) > 1 else ())
+        axes = [axis for axis in axis_order(bulk.shape, bulk.strides) if view[axis]]
+        self.order = self.frame.loop_order(axes)
+        # The loops of the fastest axis, if it is cut into groups.
+        self.together: Span = frozenset(view[axes[-1]] if axes and len(view[axes[-1]]) > 1 else ())
 
     def stages(self, *, apart: bool = False, carry: bool = False) -> Sequence[Stage]:
         wide = tuple(position for position, each in enumerate(self._operands) if each.dtype is FLOAT64)

@@ -8,7 +8,7 @@ from operator import or_
 from typing import NamedTuple
 
 from nonlin._ir.expr import CONDITIONS, FALSE, ONE, ZERO, Expr, node
-from nonlin._ir.walk import INPUTS, evaluated_arguments, length, rebuild, topological, transform
+from nonlin._ir.walk import INPUTS, alternatives, evaluated_arguments, length, rebuild, topological, transform
 from nonlin._kernels import dtypes
 from nonlin._kernels.dtypes import DType
 from nonlin._kernels.integers import for_integers
@@ -33,7 +33,7 @@ class Program(NamedTuple):
     @property
     def rare_conditions(self) -> list[Expr]:
         """`rare` holds if any of these does."""
-        return _terms(self.rare)
+        return alternatives(self.rare)
 
     def with_rare_zeros(self, inputs: Collection[Expr]) -> Program:
         """Also count it as rare that one of these is 0, as a slope is when it makes a piece flat."""
@@ -49,14 +49,9 @@ class Program(NamedTuple):
         return self._replace(usual=usual, rare=reduce(or_, zeros, self.rare))
 
 
-def _terms(condition: Expr) -> list[Expr]:
-    terms = topological([condition], lambda expr: expr.args if expr.op == "or" else ())
-    return [term for term in terms if term.op != "or" and term is not FALSE]
-
-
 def _shortened(rare: Expr) -> Expr:
     """Of several constant upper limits on one quantity, only the lowest has to be tested."""
-    terms = _terms(rare)
+    terms = alternatives(rare)
     limits = [term for term in terms if term.op == "lt" and term.args[0].op == "const"]
     implied = {a for a in limits for b in limits if a.args[1] is b.args[1] and a.args[0].attr > b.args[0].attr}
     return reduce(or_, [term for term in terms if term not in implied], FALSE)

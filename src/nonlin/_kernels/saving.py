@@ -196,6 +196,11 @@ def _from_output(op: Op, wrt: tuple[int, ...]) -> Scheme | None:
 PRESETS = {"input": _from_inputs, "output": _from_output, "mask": _from_masks}
 
 
+def check_save(given: str | None, caller: str) -> None:
+    if given not in (None, *PRESETS):
+        raise ValueError(f"{caller}: save must be 'input', 'output' or 'mask', got {given!r}")
+
+
 @derived
 def preset(op: Op, wrt: tuple[int, ...], save: str) -> Scheme | None:
     """The scheme that a value of `save` names, if that determines the gradients `wrt`."""

@@ -136,7 +136,7 @@ def _twins(outputs: Sequence[Expr]) -> dict[int, Expr]:
 
 
 def with_slopes(slopes: Iterable[tuple[Expr, Expr]]) -> Expr:
-    return primitives.declared(primitives.stop(ZERO), *slopes)
+    return primitives.sloped(ZERO, *slopes)
 
 
 def is_intermediate(expr: Expr) -> bool:
@@ -149,7 +149,7 @@ def _bare(outputs: Sequence[Expr], moving: Sequence[Expr]) -> list[Expr]:
 
     def visit(expr: Expr, args: list[Expr]) -> Expr:
         is_still = moved.isdisjoint(args)
-        if expr.op in ("from_output", "typed") or (expr.op == "surrogate" and expr.attr == primitives.CHANNELS):
+        if expr.op in ("from_output", "typed") or primitives.is_along_channels(expr):
             return args[0]
         if is_still and expr.op in ("stop", "declared", "surrogate"):
             return args[0]

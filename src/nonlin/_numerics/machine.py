@@ -6,7 +6,7 @@ Bit operations read and write the bits of the compute type, so lowered code has 
 import math
 from collections.abc import Sequence
 
-from nonlin._ir.expr import Expr, Real, apply, node, real, select
+from nonlin._ir.expr import Expr, Number, Real, apply, node, real, select
 from nonlin._ir.primitives import fma
 from nonlin._numerics.precision import Precision
 
@@ -57,7 +57,7 @@ def shortcut(rare: Expr, general: Real, usual: Real) -> Expr:
     return node("shortcut", (rare, real(general), real(usual)))
 
 
-def horner(x: Expr, coefficients: Sequence[float]) -> Expr:
+def horner(x: Expr, coefficients: Sequence[Number]) -> Expr:
     """The polynomial with these coefficients, lowest order first."""
     value = real(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from nonlin._ir import tracing
-from nonlin._ir.expr import TRACE, Expr, FormulaError, condition, covering, real
+from nonlin._ir.expr import TRACE, Expr, FormulaError, condition, covering, is_boolean, real
 from nonlin._ir.mistakes import IN_PLACE, advice
 from nonlin._operations import axes, casts, numpy, pytorch
 from nonlin._operations.pytorch import Entry
@@ -162,4 +162,4 @@ def _bound(entry: Entry, args: Sequence[Any], kwargs: Mapping[str, Any]) -> insp
 def _operand(value: Any) -> Expr:
     if isinstance(value, Expr):
         return value
-    return condition(value) if type(value).__name__ in ("bool", "bool_") else real(value)
+    return condition(value) if is_boolean(value) else real(value)

@@ -8,8 +8,8 @@ from nonlin import _functions as functions
 from nonlin import math as m
 from nonlin._ir import primitives, tracing
 from nonlin._ir.derivative import differentiated_arguments
-from nonlin._ir.expr import ONE, Expr, FormulaError, real
-from nonlin._ir.reductions import ANY_SIZE, Dims, broadcast, per_channel, plural, reduced, shaped, squeezed
+from nonlin._ir.expr import ONE, Expr, FormulaError, is_boolean, real
+from nonlin._ir.reductions import ANY_SIZE, ONWARD, Dims, broadcast, per_channel, plural, reduced, shaped, squeezed
 from nonlin._ir.walk import INPUTS, topological
 from nonlin._operations import kinks
 from nonlin._operations.axes import Sizes
@@ -24,7 +24,7 @@ def _dims(dim: Any) -> Any:
 
 def along(reduction: Callable[[Expr, Dims], Expr], x: Expr, dim: Any, keepdim: Any, dtype: Any = None) -> Expr:
     """A `dtype` rounds the terms, and then the result."""
-    if not isinstance(keepdim, numbers.Integral) and type(keepdim).__name__ not in ("bool", "bool_"):
+    if not isinstance(keepdim, numbers.Integral) and not is_boolean(keepdim):
         raise FormulaError(f"keepdim must be True or False, got {keepdim!r}")
     result = cast(reduction(real(cast(x, dtype)), _dims(dim)), dtype)
     return result if keepdim else squeezed(result, _dims(dim))
@@ -190,7 +190,7 @@ def instance_norm(
 ) -> Any:  # fmt: skip
     if not use_input_stats:
         return batch_norm(x, running_mean, running_var, weight, bias, False, momentum, eps)
-    x, dim = shaped(x, "x", (None, None, "...")), (2, ...)
+    x, dim = shaped(x, "x", (None, None, ONWARD)), (2, ...)
     x = plural(x, reduced("count", x, dim), "instance_norm takes more than one value for each channel of a sample")
     for name, running, new in (
         ("running_mean", running_mean, m.mean(x, dim)), ("running_var", running_var, variance(x, dim, 1))

@@ -1,24 +1,17 @@
 """Special functions that take a few lines of nonlin.math."""
 
 import math
-from collections.abc import Sequence
 from fractions import Fraction
 
 from nonlin import _activations as catalog
 from nonlin import math as m
 from nonlin._ir import primitives as p
-from nonlin._ir.expr import ZERO, Expr, real
+from nonlin._ir.expr import ZERO, Expr
+from nonlin._numerics.machine import horner
 from nonlin._operations.kinks import clip
 
 _SINC = [Fraction((-1) ** k, math.factorial(2 * k + 1)) for k in range(11)]  # in (πx)² < 1; the next term is 4e-23
 _MILLS = [Fraction((-1) ** k * math.prod(range(1, 2 * k, 2))) for k in range(16)]  # in x⁻² < 1/144; the next is 6e-18
-
-
-def _polynomial(t: Expr, coefficients: Sequence[Fraction]) -> Expr:
-    value = real(coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        value = m.fma(value, t, coefficient)
-    return value
 
 
 def sinc(x: Expr) -> Expr:
@@ -26,7 +19,7 @@ def sinc(x: Expr) -> Expr:
     whole, angle = m.round(x), p.PI * x
     sine = m.sin(p.PI * (x - whole))
     sine = m.where(m.round(whole / 2) == whole / 2, sine, -sine)
-    return m.where(abs(angle) < 1, _polynomial(angle * angle, _SINC), sine / angle)
+    return m.where(abs(angle) < 1, horner(angle * angle, _SINC), sine / angle)
 
 
 def logit(x: Expr, eps: Expr | None = None) -> Expr:
@@ -34,14 +27,14 @@ def logit(x: Expr, eps: Expr | None = None) -> Expr:
     if eps is not None:
         x = m.where(eps < 0, x, m.where(x < eps, eps, clip(x, None, 1 - eps)))
     value = m.where(x < 0.25, m.log(x / (1 - x)), m.log1p((2 * x - 1) / (1 - x)))
-    return p.declared(p.stop(value), (x, m.where((x < 0) | (x > 1), math.nan, 1 / (x * (1 - x)))))
+    return p.sloped(value, (x, m.where((x < 0) | (x > 1), math.nan, 1 / (x * (1 - x)))))
 
 
 def _times_logarithm(x: Expr, y: Expr, logarithm: Expr, antilogarithm: Expr) -> Expr:
     """0 where x is, unless y is NaN."""
     value = m.where((x == 0) & (y == y), 0, x * logarithm)
     along_x = m.where((x == 0) & (antilogarithm <= 0), 0, logarithm)
-    return p.declared(p.stop(value), (x, along_x), (y, x / antilogarithm))
+    return p.sloped(value, (x, along_x), (y, x / antilogarithm))
 
 
 def xlogy(x: Expr, y: Expr) -> Expr:
@@ -54,13 +47,13 @@ def xlog1py(x: Expr, y: Expr) -> Expr:
 
 def entr(x: Expr) -> Expr:
     value = m.where(x < 0, -m.inf, m.where(x == 0, 0, -x * m.log(x)))
-    return p.declared(p.stop(value), (x, -(1 + m.log(x))))
+    return p.sloped(value, (x, -(1 + m.log(x))))
 
 
 def log_ndtr(x: Expr) -> Expr:
     """ln Φ(x). Φ(−12) is still a normal float32. Below that it is φ(x)/|x| times an asymptotic series."""
     tail = m.normal_cdf(m.where(x < 0, x, -x))
-    far = -(x / 2 * x) + m.log(_polynomial((1 / x) ** 2, _MILLS) / (p.SQRT2 * p.SQRT_PI)) - m.log(-x)
+    far = -(x / 2 * x) + m.log(horner((1 / x) ** 2, _MILLS) / (p.SQRT2 * p.SQRT_PI)) - m.log(-x)
     return m.where(x < -12, far, m.where(x < 0, m.log(tail), m.log1p(-tail)))
 
 
@@ -72,4 +65,4 @@ def logaddexp(a: Expr, b: Expr) -> Expr:
 def logaddexp2(a: Expr, b: Expr) -> Expr:
     gap = m.where(a == b, 0, a - b)  # two equal infinities have no difference
     value = m.maximum(a, b) + m.softplus(-p.LN2 * abs(gap), times=1 / p.LN2)
-    return p.declared(p.stop(value), (a, m.sigmoid(p.LN2 * (a - b))), (b, m.sigmoid(p.LN2 * (b - a))))
+    return p.sloped(value, (a, m.sigmoid(p.LN2 * (a - b))), (b, m.sigmoid(p.LN2 * (b - a))))

@@ -13,7 +13,7 @@ from nonlin import _activations as catalog
 from nonlin import math as m
 from nonlin._ir import primitives as p
 from nonlin._ir.expr import MINUS_ONE, ONE, Expr
-from nonlin._ir.reductions import SHAPE_AWARE
+from nonlin._ir.reductions import knows_shapes
 from nonlin._ir.tracing import Trace, tracing
 from nonlin._ir.walk import rebuilt_whole, topological
 from nonlin._operations.products import DEPTH, factored, factors, is_close, number, polynomial
@@ -57,8 +57,8 @@ def _gated(step: _Step, x: Expr, u: Expr, written: Expr) -> tuple[int, Expr] | N
         case "sigmoid", [1, 3] if is_close(k, _LINEAR) and is_close(cubic, _LINEAR * _CUBIC):
             return 0, catalog.gelu(x, "tanh")
         case "sigmoid", [1, 3] if 1 <= k / cubic < 2**20:  # where the wide sum is cheap
-            exponent = p.stop(m.wide(cubic * (x * (k / cubic + x * x))))
-            return 1, m.sigmoid(p.declared(exponent, (x, m.fma(3 * cubic, x * x, k))), times=x)
+            exponent = m.wide(cubic * (x * (k / cubic + x * x)))
+            return 1, m.sigmoid(p.sloped(exponent, (x, m.fma(3 * cubic, x * x, k))), times=x)
     is_made_of_x = terms or written in factors(step.u)[1]
     return (2, m.sigmoid(step.rate * u, times=x)) if is_made_of_x and _is_sigmoid(step) else None
 
@@ -237,7 +237,7 @@ def _is_sigmoid(step: _Step) -> bool:
 
 def stabilized(roots: Sequence[Expr], anchors: Collection[Expr]) -> list[Expr]:
     """`roots` in their stable forms. Only an exp, sigmoid, tanh, erf or Φ that is among `anchors` starts a rewrite."""
-    trace = Trace(keeps_shapes=any(expr.op in SHAPE_AWARE for expr in topological(roots)))
+    trace = Trace(keeps_shapes=knows_shapes(roots))
     with tracing(trace):  # the catalog's functions declare their requirements to one
         rewriting = _Rewriting(roots, anchors)
         rewriting.run()
