@@ -60,7 +60,7 @@ class Effects(NamedTuple):
     op: Op
     is_seeded: bool
 
-    def run(self, given: Sequence[Any], out: Sequence[Any] = (), save: str | None = None, inplace: bool = False) -> Any:
+    def run(self, given: Sequence[Any], out: Sequence[Any], save: str | None, inplace: bool) -> Any:
         """The formula's results. Nothing is updated unless all else has succeeded."""
         frontend, op, args, updates = self.frontend, self.op, list(given), self.variant.updates
         if len({id(given[position]) for position, _ in updates}) < len(updates):

@@ -45,16 +45,14 @@ RUNTIME = _Marker("RUNTIME")  # stands for any number or array among a call's se
 
 
 class Variant(NamedTuple):
-    """The formula traced for one choice of its strings, booleans, Nones, `dim` and vectors' lengths."""
+    """The formula traced for one choice of its strings, booleans, Nones, `dim`, static values and vectors' lengths."""
 
     op: Op
     data: tuple[int, ...]  # positions of the data inputs among the op's inputs
     draws: tuple[tuple[Expr, Expr], ...]  # (low, high) of each random input; these are the op's last inputs
     several: bool = False  # it returns a tuple
     vectors: tuple[tuple[int, int], ...] = ()  # (position, length) of each argument whose entries are the op's inputs
-    updates: tuple[
-        tuple[int, Expr], ...
-    ] = ()  # (position, new value) of each of the op's inputs that a call overwrites
+    updates: tuple[tuple[int, Expr], ...] = ()  # (position, new value) of each input that a call overwrites
 
 
 def _outputs(returned: Any, trace: Trace) -> list[Expr]:

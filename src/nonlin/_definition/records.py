@@ -109,7 +109,8 @@ def _plain_trace(selectors: Key, lengths: Key, variant: Variant) -> Record:
     op = variant.op
     return plain_expressions(op.inputs, op.outputs, op.requirements, variant.draws, variant.updates) | {
         "selectors": plain(selectors),
-        "lengths": lengths,  # the (argument, length) pairs that set it apart from earlier traces for these selectors
+        # What sets it apart from other traces for equal selectors: reprs of static values, then (argument, length)s.
+        "lengths": lengths,
         "vectors": variant.vectors,  # (argument, length) of each argument that it indexes
         "data": len(variant.data),  # how many of the inputs are data
         "axes": op.axes,

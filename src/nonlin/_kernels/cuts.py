@@ -10,7 +10,7 @@ from nonlin._ir.walk import topological
 _SOURCE, _SINK = -1, -2
 
 
-def minimum_cut(roots: Sequence[Expr], cost: Callable[[Expr], float], given: Container[Expr] = ()) -> list[Expr] | None:
+def minimum_cut(roots: Sequence[Expr], cost: Callable[[Expr], float], given: Container[Expr]) -> list[Expr] | None:
     """Nodes from which `roots` can be computed. Of the cheapest such sets it is the one nearest to the inputs.
     The nodes that are `given` count as inputs.
 

@@ -45,7 +45,7 @@ class Access(NamedTuple):
     rough: bool = False  # or a few terms may be added in the compute type first
     is_own: bool = False  # another stage wrote it, so a NaN in it has no payload
     ahead: bool = False  # it is not read, but fetched into the cache
-    seed: int | None = None  # the source of that of a draw, whose address is its place in the stream
+    seed: int | None = None  # for a draw, the source of its seed; its address is its place in the stream
 
     @property
     def place(self) -> tuple[int, int]:
@@ -222,7 +222,7 @@ def check_out(op: Op, out: Sequence[Operand], results: Sequence[Operand]) -> Non
             raise ValueError(f"{op.name}: out must have {_describe(expected)}, got {_describe(given)}")
 
 
-def plan_loops(op: Op, operands: Sequence[Operand], out: Sequence[Operand] = ()) -> Loops:
+def plan_loops(op: Op, operands: Sequence[Operand], out: Sequence[Operand]) -> Loops:
     """The reads are those of the pieces of `op.used` in order, the writes those of the parts of the outputs."""
     shape, results = broadcast_shape(op, [operand.shape for operand in operands]), results_of(op, operands)
     check_out(op, out, results)

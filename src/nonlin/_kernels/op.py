@@ -122,7 +122,7 @@ class Op:
         inputs, axes = tuple(each for each, _ in extra), tuple(axis for _, axis in extra)
         return replace(self, inputs=self.inputs + inputs, axes=self.axes + axes, **changes)
 
-    def reframed(self, inputs: Iterable[View] = (), outputs: Iterable[View] = ()) -> Frame:
+    def reframed(self, inputs: Iterable[View], outputs: Iterable[View] = ()) -> Frame:
         """The frame, with more inputs and other outputs."""
         assert self.frame is not None
         return self.frame._replace(inputs=(*self.frame.inputs, *inputs), outputs=tuple(outputs))

@@ -55,9 +55,8 @@ class Placement:
         if stage.op.precision == "high" or self.result is FLOAT64:
             return FLOAT64
         gradients = [result.dtype for result, like in zip(self.results, self.op.like, strict=True) if like is not None]
-        has_rough_tanh = any(
-            y.op == "tanh" for each in all_stages for y in each.op.outputs
-        )  # which is for results alone
+        # A 16-bit type's tanh is for results alone, and a stage's output may be read by the next.
+        has_rough_tanh = any(y.op == "tanh" for each in all_stages for y in each.op.outputs)
         return FLOAT32 if has_rough_tanh or any(each.size > 2 for each in gradients) else self.result
 
     def elements(self, span: Span, sizes: Shape | None = None) -> int:

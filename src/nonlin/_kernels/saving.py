@@ -120,7 +120,7 @@ def _with_stand_in(
 
 @derived
 def repeats(
-    op: Op, wrt: tuple[int, ...], scheme: Scheme, chosen: tuple[int, ...] | None = None
+    op: Op, wrt: tuple[int, ...], scheme: Scheme, chosen: tuple[int, ...] | None
 ) -> list[tuple[int, Op, tuple[int, ...]]]:
     """For each large output that is not kept, or else each that is `chosen`: its index, an op that gives its bits
     again, and the results which that takes after the inputs. With the sums at hand, a norm is one element-wise pass."""
@@ -158,7 +158,7 @@ def _unrounded_arguments(expr: Expr) -> Sequence[Expr]:
     return () if expr.op in FOLDS or expr.op == "stored" else evaluated_arguments(expr)
 
 
-def _from_inputs(op: Op, wrt: tuple[int, ...]) -> Scheme | None:
+def _from_inputs(op: Op, wrt: tuple[int, ...]) -> Scheme:
     slopes = slopes_of(op, wrt)
     return scheme_of(op, slopes, slopes.cut(lambda expr: 1 if expr.op == "var" else math.inf) or ())
 

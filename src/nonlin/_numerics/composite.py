@@ -20,14 +20,14 @@ _MISH_REACH = 21.5  # here mish's gate and its slope round to 1, and e⁴ˣ is s
 
 @dataclass(frozen=True)
 class Composites:
-    """Each public method but `decompose` is named after its primitive. Backends differ in the last two fields."""
+    """`decompose` finds the method that is named after a node's primitive. Backends differ in the last two fields."""
 
     precision: Precision
     polynomial: Callable[[Expr, Sequence[float]], Expr]
     flip_sign: Callable[[Expr, Expr], Expr]  # the first, negated where the second is negative
 
     def decompose(self, roots: Sequence[Expr]) -> list[Expr]:
-        """`roots` without these primitives. They are free of declarations, as `values_only` leaves them."""
+        """`roots` without these primitives. They must come without declarations, as `values_only` leaves them."""
 
         def visit(expr: Expr, args: list[Expr]) -> Expr:
             routine: Callable[..., Expr] | None = getattr(type(self), expr.op, None)
