@@ -13,14 +13,13 @@ from nonlin._backends.cpu.slabs import SLAB, slabs
 from nonlin._backends.cpu.staged import Staged
 from nonlin._backends.cpu.steps import Place, Step, check_slots, filling_step, folding_step, kernel_step
 from nonlin._backends.cpu.writer import WORD
-from nonlin._ir.expr import variable
+from nonlin._backends.sums import TOTAL
 from nonlin._kernels.aliasing import Aliasing
 from nonlin._kernels.dtypes import FLOAT64, NUMBER
 from nonlin._kernels.layout import Operand, plan_loops, result_type
 from nonlin._kernels.op import Op
 
 _WORK_WITHOUT_THE_GIL = 100_000  # a few µs. For less, taking it back from another thread would cost far more.
-_ROUND = Op("sum", (variable("total"), variable("model")), (variable("total"),), like=(1,), axes=(None, None))
 
 
 class Team(Protocol):
@@ -106,7 +105,7 @@ def _with_totals(main: Step, summed: Mapping[int, Operand], scratch: int) -> tup
         size += rows * result.size * FLOAT64.size
         if rows > 1:
             steps.append(folding_step(places[source], rows, result.size))
-        rounding = kernel_step(_ROUND, FLOAT64, plan_loops(_ROUND, [result.dense(FLOAT64), result], [result]), [0])
+        rounding = kernel_step(TOTAL, FLOAT64, plan_loops(TOTAL, [result.dense(FLOAT64), result], [result]), [0])
         steps.append(_moved(rounding, {0: places[source], 2: (source, 0)}))
     clearing = [filling_step((scratch, 0), size // FLOAT64.size)] if size else []
     return [*clearing, _moved(main, places), *steps], size

@@ -12,6 +12,7 @@ from math import prod
 from typing import NamedTuple
 
 from nonlin._backends.cpu.steps import summing_tasks
+from nonlin._backends.sums import awaited
 from nonlin._kernels.frames import Span
 from nonlin._kernels.placement import Placement
 from nonlin._kernels.stages import Array, Stage
@@ -44,11 +45,7 @@ def _fit(placement: Placement, accumulators: int) -> bool:
 
 class _Scheduler:
     def __init__(self, placement: Placement, stages: Sequence[Stage]) -> None:
-        self.placement, self.stages = placement, stages
-        self.awaited: set[Array] = set()  # by a large stage, directly or not
-        for stage in reversed(stages):
-            if not stage.is_small or self.awaited.intersection(stage.writes):
-                self.awaited.update(stage.reads)
+        self.placement, self.stages, self.awaited = placement, stages, awaited(stages)
 
     def has_room(self, stage: Stage) -> bool:
         """Whether several tasks can each have accumulators for all that nothing large waits for."""

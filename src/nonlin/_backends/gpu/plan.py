@@ -11,7 +11,7 @@ from nonlin._backends.gpu.source import kernel_source
 from nonlin._backends.gpu.staged import Staged
 from nonlin._backends.gpu.text import Source
 from nonlin._backends.gpu.tiling import Tiling, tile_map, tile_sum
-from nonlin._ir.expr import variable
+from nonlin._backends.sums import TOTAL
 from nonlin._ir.walk import inputs_of
 from nonlin._kernels.aliasing import Aliasing
 from nonlin._kernels.dtypes import FLOAT64, DType
@@ -90,7 +90,7 @@ class Plan:
         """Adding up the chunks is a sum like any other, so many of them are added in further rounds."""
         row = result.dense(FLOAT64)
         rows = Operand(FLOAT64, (chunks, *row.shape), (row.size * FLOAT64.size, *row.strides))
-        return rows.size, Plan(_TOTAL, [rows, result], [result])
+        return rows.size, Plan(TOTAL, [rows, result], [result])
 
     def run(self, values: Sequence[Any], device: Device, stream: int) -> None:
         """`values` has each input's address, or its value if it is a Python number, then each result's address."""
@@ -109,9 +109,6 @@ class Plan:
 def plan_for(op: Op, operands: Sequence[Operand], out: Sequence[Operand] = ()) -> Plan | Staged:
     """Into fresh results, or into `out`."""
     return (Plan if op.frame is None else Staged)(op, operands, out)
-
-
-_TOTAL = Op("sum", (variable("rows"), variable("model")), (variable("rows"),), like=(1,), axes=(None, None))
 
 
 def _is_dense(operand: Operand) -> bool:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from nonlin._backends.gpu.blocks import ENOUGH_PROGRAMS, MOST_THREADS, Axis, Block, Needs, holding, stepping
 from nonlin._backends.gpu.tiling import THREADS, VECTOR, ceil_div
+from nonlin._backends.sums import awaited
 from nonlin._ir.expr import variable
 from nonlin._ir.walk import length
 from nonlin._kernels.dtypes import FLOAT64, DType
@@ -55,17 +56,14 @@ def _arrays(stages: Sequence[Stage]) -> list[Array]:
 
 
 class Schedule:
-    """It adds loops to the placement's `sizes` and `order`."""
+    """Its `sizes` and `order` have the placement's loops, and those along which partial sums lie."""
 
     def __init__(self, placement: Placement, *, apart: bool = False) -> None:
         self.placement, self._stages = placement, placement.stages(apart=apart)
         self.sizes = list(placement.sizes)
         self.order = [loop for loop in placement.order if self.sizes[loop] != 1]
         self._open, self._accesses = set(self.order[:1]), dict[Array, Access]()
-        self._awaited: set[Array] = set()  # by a large stage, directly or not
-        for stage in reversed(self._stages):
-            if not stage.is_small or self._awaited.intersection(stage.writes):
-                self._awaited.update(stage.reads)
+        self._awaited = awaited(self._stages)
         self.has_room = True
         self.runs = [*self._runs()]
 
@@ -142,7 +140,7 @@ class Schedule:
             if lead in (members := self._members(lead, waiting, bound)):
                 for block, axes in self._blocks(lead, members, bound):
                     if block and self._has_room(lead, members, block):
-                        return self._laid_out(lead, members, axes, block)
+                        return self._laid_out(members, axes, block)
         for alone in (False, True):
             if lead not in (members := self._members(lead, waiting, frozenset(), alone=alone)):
                 return None
@@ -153,7 +151,7 @@ class Schedule:
                 break
         self.has_room &= has_room
         assert block is not None
-        return self._laid_out(lead, members, axes, block)
+        return self._laid_out(members, axes, block)
 
     def _blocks(self, lead: Stage, members: Sequence[Stage], bound: Span) -> Iterator[tuple[Block | None, list[Axis]]]:
         axes, needs = self._axes(lead, members, bound)
@@ -241,7 +239,7 @@ class Schedule:
         shared, own = self._shares(members, block)
         return lead.is_small or shared / _MOST_STEPS + own <= 1 / 2
 
-    def _laid_out(self, lead: Stage, members: Sequence[Stage], axes: Sequence[Axis], block: Block) -> Run:
+    def _laid_out(self, members: Sequence[Stage], axes: Sequence[Axis], block: Block) -> Run:
         tiles, steps = self._tiles(axes, block), 1
         if (k := block.stepped) is not None:
             most = tiles[k]
