@@ -16,7 +16,7 @@ from nonlin._backends.cpu.threads import POOL
 from nonlin._frontends import numpy_subclasses, requirements
 from nonlin._frontends.base import Frontend, Function, Site, keeps_integers
 from nonlin._frontends.numpy_library import NUMPY, element_type, numpy_dtype
-from nonlin._frontends.plans import remember, remember_in
+from nonlin._frontends.plans import remember_in
 from nonlin._frontends.shortcuts import Arrays, Lines, add_launch, add_results, answer, listed, subjects
 from nonlin._kernels.aliasing import Aliasing
 from nonlin._kernels.integers import EXACT, needs_an_array
@@ -133,7 +133,7 @@ class NumPyFrontend(Frontend):
             if any(map(_is_swapped, given)) or not can_compile():
                 return self._apply_indirectly(op, args, out)
             plan = Plan(op, operands, targets)
-            found = remember(op, key, (plan, *map(_allocator, plan.results)))
+            found = remember_in(op.plans, key, (plan, *map(_allocator, plan.results)))
         plan, *allocators = found
         if op.requirements:
             requirements.check(op, args, _is_wide(args[0]), NUMPY)

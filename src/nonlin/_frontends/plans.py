@@ -2,16 +2,9 @@
 
 from typing import Any, TypeVar
 
-from nonlin._kernels.op import Op
-
 T = TypeVar("T")
 
-_MOST = 8192  # for each op; a program with ever new shapes would otherwise grow without end
-
-
-def remember(op: Op, key: tuple[Any, ...], plan: T) -> T:
-    remember_in(op.plans, key, plan)
-    return plan
+_MOST = 8192  # in each memory; a program with ever new shapes would otherwise grow without end
 
 
 def remember_in(plans: dict[Any, T], key: Any, plan: T) -> T:

@@ -55,9 +55,8 @@ class Fold:
         f, v = self.f, self.v
         if self.kind == "largest":
             value = reduce(self._greater, [cell.get() for cell in self.cells])
-            value = moves.halved(
-                f, f.binary("fadd", value, v.constant(0)), self._greater
-            )  # −0 would depend on the order
+            value = f.binary("fadd", value, v.constant(0))  # −0 would depend on the order
+            value = moves.halved(f, value, self._greater)
             nans = f.cast("bitcast", f.compare("icmp slt", self.nans.get(), v.splat(v.bits, 0)), f"i{v.lanes}")
             value, nan = f.cast("fpext", value, _ONE), Value(_ONE, "splat (double 0x7FF8000000000000)")
             value = f.select(f.emit("i1", f"icmp eq {nans}, 0"), value, nan)

@@ -109,7 +109,7 @@ def halved(f: Function, value: Value, combine: Callable[[Value, Value], Value], 
     return value
 
 
-def fold_into(f: Function, address: Word, terms: Value, largest: bool = False) -> None:
+def fold_into(f: Function, address: Word, terms: Value, largest: bool) -> None:
     held = f.load(terms.type, address)
     f.store(larger(f, held, terms) if largest else f.binary("fadd", held, terms), address)
 

@@ -13,7 +13,8 @@ from nonlin._kernels.layout import Access, Loops, Shape
 _SHORT_ROW = 64  # elements; below this a call of the kernel costs more than copying the row
 _TILE, _NARROW_TILE = 32, 16  # elements; rows are often short, and would lie mostly outside a wider tile
 _NARROW_ROWS = range(_NARROW_TILE, 4 * _SHORT_ROW, _TILE)
-_MOST_PANELS, _FEWEST_TURNED = 4, 8  # each takes up to 36 KiB of the stack; and rows
+_MOST_PANELS = 4  # each takes up to 36 KiB of the stack
+_FEWEST_TURNED = 8  # rows that are worth a panel
 _MOST_TALLIES, _FEWEST_TALLIED_ROWS = 4, 4  # each takes 16 KiB of the stack, and a pass to empty
 
 

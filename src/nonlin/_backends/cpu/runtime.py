@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from nonlin._backends.cpu.target import Target
 from nonlin._backends.cpu.writer import WORD, Function, Module, Value, Word
 
-ARITY = 6  # of a step's function: slots, start, stop, geometry, task, thread. A kernel ignores the last three.
+ARITY = 6  # of a step's function: slots, start, stop, geometry, task, thread. `kernel` says what a kernel takes.
 MAX_TASKS = 256
 MAX_SLOTS = 200
 _THREADED, _NEXT, _SLOT_COUNT, _SOURCES = range(5, 9)  # the later words of a step

@@ -3,7 +3,8 @@
 frontend    checks a call once, which leaves a prepared call
 guards      finds the prepared call for tensors like those of an earlier one
 launching   its allocations and its launch, on one of the `devices`
-recording   what autograd keeps of it, and the one Function that runs it
+keeping     chooses what autograd keeps of it
+recording   the one Function that runs it and saves that
 execute     computes for tensors that no kernel can read, through `dispatcher`, `export`, `distributed` or `portable`
 private     the only module that touches PyTorch's private interfaces
 """

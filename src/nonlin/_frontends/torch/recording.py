@@ -82,9 +82,9 @@ class Record:
         self._unread += [0] * scheme.last
         self._connected = tuple(k for k in tensors if k in kept.wrt or kept.for_tangents or (k == 0 and site.out))
 
-        # The row of what is kept: the op's inputs, any results, x if it comes last, any anchors.
         # A subclass tells a route not to guard.
         self._tensor = next((site.kinds[k] for k in site.arrays if site.kinds[k] not in PLAIN_TYPES), Tensor)
+        # The row of what is kept: the op's inputs, any results, x if it comes last, any anchors.
         self._kinds = [
             Operand if k in self._unread or at in site.layouts else self._tensor if k in tensors else float
             for k, at in enumerate(site.inputs)
