@@ -202,6 +202,13 @@ def _apart_from_x(site: Site, values: Sequence[Any]) -> list[Any]:
     return [value.clone() if position in shared else value for position, value in enumerate(values)]
 
 
+def _holds_a_gradient(value: Any) -> bool:
+    """Whether a nested list has a tensor whose gradient a copy of the list would lose."""
+    if not isinstance(value, list | tuple) or {float, int}.issuperset(map(type, value)):
+        return False
+    return bool(needing_grad(value)) or any(map(_holds_a_gradient, value))
+
+
 class TorchFrontend(Frontend):
     name = "PyTorch tensors"
     has_frames = True
@@ -210,6 +217,11 @@ class TorchFrontend(Frontend):
     def adopt(self, value: Any, like: Any, label: str) -> Any:
         if not isinstance(value, int | float | list | tuple | np.generic):
             raise TypeError(f"{label} must be a tensor or a number, as others are tensors, got {type(value).__name__}")
+        if _holds_a_gradient(value):
+            raise TypeError(
+                f"{label} must be a tensor or a list of numbers, got a list that holds a tensor that requires grad; "
+                "use torch.stack"
+            )
         try:
             return torch.tensor(value, dtype=torch.promote_types(like.dtype, torch.float32), device=like.device)
         except (TypeError, ValueError) as error:
