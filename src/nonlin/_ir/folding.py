@@ -29,8 +29,8 @@ def rounding_by(rounded: Callable[[Number], float]) -> Iterator[None]:
         _ROUNDING.reset(token)
 
 
-def folded(op: str, values: Sequence[Number]) -> Number | bool | None:
-    """The result of `op`, or None if it is left to the kernel."""
+def folded(op: str, values: Sequence[Any]) -> Number | bool | None:
+    """The result of `op` on these numbers, or None if it is left to the kernel."""
     if op in _TESTS:
         return _TESTS[op](*values)
     if op not in _ARITHMETIC or (op == "div" and values[1] == 0):
