@@ -31,6 +31,7 @@ _OWN_SHAPE = frozenset({
     *pytorch.LINALG.values(), *numpy.SHAPED_FUNCTIONS.values(), *numpy.LINALG.values(),
     *(entry for name, entry in pytorch.METHODS.items() if name in ("to", "type_as") or name.startswith("new_")),
 })  # fmt: skip
+_WITH_EFFECTS = frozenset({*pytorch.FUNCTIONAL.values(), pytorch.FUNCTIONS["rrelu"]})
 
 
 @cache
@@ -72,7 +73,7 @@ def torch_entry(function: Any) -> Entry | None:
 
 def is_determined(function: Any) -> bool:
     """Whether it is known to draw no random numbers, and to write into none of its arguments."""
-    return (entry := torch_entry(function)) is not None and entry not in pytorch.FUNCTIONAL.values()
+    return (entry := torch_entry(function)) is not None and entry not in _WITH_EFFECTS
 
 
 def numpy_entry(function: Any) -> Entry | None:
