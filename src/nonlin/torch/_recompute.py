@@ -19,13 +19,15 @@ from torch.overrides import TorchFunctionMode
 from nonlin._frontends.torch import private
 from nonlin._frontends.torch.recording import OBSERVER
 from nonlin.torch._compiling import nodes
-from nonlin.torch._compiling.planning import COPIES, PRODUCTS
 from nonlin.torch._recipes import SHUT, Kept, Ledger
 
 _SMALL = 8  # an input with this many times fewer elements than the output is worth a copy
 _DEEPEST = 5  # recipes that have to run, one after another, for one tensor
 _CASTS = frozenset({"float", "double", "half", "bfloat16", "type"})
-_MODES, _innermost_hooks = private.modes, private.saving.hooks
+_MODES: Any = private.modes
+_innermost_hooks: Any = private.saving.hooks
+
+SEES_MODES_AND_HOOKS = _MODES is not None and _innermost_hooks is not None
 
 
 class Recomputing(TorchFunctionMode):
@@ -40,7 +42,7 @@ class Recomputing(TorchFunctionMode):
 
     def __init__(self) -> None:
         self._token = OBSERVER.set(self)
-        if _MODES and _innermost_hooks:
+        if SEES_MODES_AND_HOOKS:
             self._depth, self._hooks = _MODES.depth(), _innermost_hooks()
         else:
             self.ledger.__enter__()
@@ -60,7 +62,7 @@ class Recomputing(TorchFunctionMode):
         return self._ledger
 
     def acts(self) -> bool:
-        return bool(_MODES and _innermost_hooks and _innermost_hooks() == self._hooks)
+        return SEES_MODES_AND_HOOKS and _innermost_hooks() == self._hooks
 
     def has_recipe(self, x: Any) -> bool:
         """One that another may read."""
@@ -88,7 +90,7 @@ class Recomputing(TorchFunctionMode):
                 found = (ledger.saved(arg) if is_own else None) or Kept(arg.detach().clone())
             args[k] = found
         ledger.add(function, args, y)
-        if not self._is_mode and _MODES and _innermost_hooks and _MODES.depth() == self._depth:
+        if not self._is_mode and SEES_MODES_AND_HOOKS and _MODES.depth() == self._depth:
             self._is_mode = True
             self.__enter__()
 
@@ -103,7 +105,7 @@ class Recomputing(TorchFunctionMode):
     def _reading(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """A copy of a tensor with a recipe gets one too."""
         name = function.__name__
-        if name in PRODUCTS:
+        if name in nodes.PRODUCTS:
             return function(*map(self._as_autocast_would, args), **kwargs)
         y = function(*args, **kwargs)
         if type(y) is not Tensor or not (args and y.is_floating_point() and self.has_recipe(x := args[0])):
@@ -111,7 +113,7 @@ class Recomputing(TorchFunctionMode):
         rest, is_new = args[1:], y.device == x.device and private.origin(y) is y and y is not x
         if not is_new or any(isinstance(each, Tensor | list) for each in (*rest, *kwargs.values())):
             return y
-        if name in COPIES or name in _CASTS:
+        if name in nodes.COPIES or name in _CASTS:
             self.add(lambda x, dtype: function(x, *rest, **kwargs).to(dtype), [x, y.dtype], y)
         elif function is functional.dropout and y.grad_fn and y.grad_fn.name() == "MulBackward0":
             self.add(torch.mul, [x, noise], y) if (noise := self.ledger.latest()) else None
@@ -131,16 +133,15 @@ def _is_pytorchs(function: Any) -> bool:
     return name != "backward" and (is_operator or nodes.home(function) is not None)
 
 
-def current() -> Recomputing | None:
-    """The block that acts here."""
-    return observer if type(observer := OBSERVER.get()) is Recomputing and observer.acts() else None
-
-
 def keeper() -> Recomputing | None:
-    """The block in which a kernel's result gets its recipe here. One whose hooks are on throughout never acts."""
-    if _MODES and _innermost_hooks:
-        return current()
-    return observer if type(observer := OBSERVER.get()) is Recomputing else None
+    """The block in which a kernel's result gets its recipe here: one that acts, or whose hooks are on throughout."""
+    block = OBSERVER.get()
+    return block if type(block) is Recomputing and (not SEES_MODES_AND_HOOKS or block.acts()) else None
+
+
+def current() -> Recomputing | None:
+    """The block that acts here. One whose hooks are on throughout never does."""
+    return keeper() if SEES_MODES_AND_HOOKS else None
 
 
 @contextmanager

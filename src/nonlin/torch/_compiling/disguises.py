@@ -103,7 +103,7 @@ def _packed_gate(editor: Editor, node: Node) -> None:
 
 def _integer_operands(editor: Editor, node: Node) -> None:
     """The cast that PyTorch makes of a small operand, such as a mask, becomes a node."""
-    operands = [arg for arg in node.all_input_nodes if nodes.tensor(arg) is not None]
+    operands = nodes.operands(node)
     whole = [arg for arg in operands if nodes.value(arg).dtype in _INTEGERS]
     require(len(operands) == 2 and len(whole) == 1 and not nodes.out_of_place(node))
     (integers,), (floats,) = whole, (arg for arg in operands if arg not in whole)

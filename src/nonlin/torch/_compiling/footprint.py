@@ -52,10 +52,6 @@ class _Buffer:
     last: int
 
 
-def is_recorded(node: Node) -> bool:
-    return any(x.requires_grad for x in nodes.tensors_in(nodes.value(node)))
-
-
 def _size(x: Tensor) -> int:
     """A nested tensor's sizes are no numbers. No kernel takes one, so it weighs the same in any plan."""
     return 0 if x.is_nested else nodes.size_of(x)
@@ -72,7 +68,7 @@ def _writes(node: Node) -> bool:
 def as_in_eager(node: Node, storages: Storages) -> Call:
     name, is_view = nodes.name(node), storages.is_view(node)
     is_in_place = not is_view and _writes(node)
-    keeps = is_recorded(node) and not is_view and name not in _KEEPING_NOTHING
+    keeps = nodes.is_recorded(node) and not is_view and name not in _KEEPING_NOTHING
     near = [*node.all_input_nodes, *[node] * (is_in_place or name in _KEEPING_RESULTS)]
     kept = [each for each in storages.behind(near) if keeps and each.is_kept]
     overwritten = storages.behind(node.all_input_nodes[:is_in_place])
@@ -151,7 +147,7 @@ class Footprint:
             arg: given
             if passes and (nodes.tensor(arg) is None or _bytes(arg) == _bytes(node))
             else [_Buffer(_bytes(arg), now, now)]
-            for arg in filter(is_recorded, node.all_input_nodes)
+            for arg in filter(nodes.is_recorded, node.all_input_nodes)
         }
 
 

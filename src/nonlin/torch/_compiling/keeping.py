@@ -15,7 +15,7 @@ from nonlin._kernels.op import Op
 from nonlin._kernels.paths import Paths
 from nonlin._kernels.prices import Weight
 from nonlin._kernels.saving import repeats
-from nonlin.torch._compiling.stretches import Stretch
+from nonlin.torch._compiling.stretches import Stretch, ones
 
 _COPIED = 1.1  # the price of a tensor that has to be copied, over that of keeping it
 _MOST_HALVINGS = 12  # any smaller share of the elements is as good as none
@@ -56,10 +56,6 @@ class Proportions(NamedTuple):
     inputs: tuple[float, ...]  # their shares of the lead's elements, which comes first
     outputs: tuple[float, ...]
     loops: tuple[float, ...]  # the share of one step along each axis of the op's frame
-
-
-def ones(shapes: Sequence[Shape]) -> tuple[tuple[bool, ...], ...]:
-    return tuple(tuple(size == 1 for size in shape) for shape in shapes)
 
 
 def proportions(op: Op, shapes: Sequence[Shape]) -> Proportions:

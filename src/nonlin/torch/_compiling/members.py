@@ -117,7 +117,7 @@ def taken_alone(node: Node, *, dropout: bool) -> Member | str:
         return "it has no element-wise form"
     if reason := _unsuited(node):
         return reason
-    operands = [arg for arg in node.all_input_nodes if nodes.tensor(arg) is not None]
+    operands = nodes.operands(node)
     floats = [x for x in map(nodes.value, (node, *operands)) if x.is_floating_point()]
     widths = {x.dtype is torch.float64 for x in [x for x in floats if x.ndim] or floats}
     if len(widths) > 1 or not operands:

@@ -21,6 +21,14 @@ from nonlin._definition.compiling import activation_behind
 
 Shape = tuple[Hashable, ...]
 NUMBERS = (int, float, bool, torch.SymInt, torch.SymFloat, torch.SymBool)
+CASTS = frozenset({"to", "type", "type_as", "float", "double", "half", "bfloat16", "bool"})
+# They copy one tensor, so running them again costs little.
+COPIES = frozenset({"to", "pad", "reshape", "flatten", "contiguous", "clone", "repeat", "repeat_interleave", "roll"})
+# Whatever their arguments' strides, they give new memory, and keep none of it.
+PRODUCTS = frozenset({
+    "addmm", "baddbmm", "bmm", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d",
+    "linear", "matmul", "mm",
+})  # fmt: skip
 
 _UNKNOWN_SIZE = 1024  # of an axis whose size depends on data
 _HOMES = (torch, functional, torch.special, torch.linalg, torch.fft, torch.Tensor)
@@ -61,6 +69,15 @@ def tensors_in(found: Any) -> Iterator[Tensor]:
         yield found
     for each in found if isinstance(found, tuple | list) else ():
         yield from tensors_in(each)
+
+
+def operands(node: Node) -> list[Node]:
+    """The tensors that it reads."""
+    return [arg for arg in node.all_input_nodes if tensor(arg) is not None]
+
+
+def is_recorded(node: Node) -> bool:
+    return any(x.requires_grad for x in tensors_in(value(node)))
 
 
 def symbol(size: Any) -> Hashable:

@@ -87,7 +87,7 @@ def _raised(editor: Editor, split: Node, whole: Node) -> Node:
     require(all(editor.section[each] == editor.section[whole] for each in (*pieces, *readers)))
 
     axis = axis % len(shape) - len(shape)
-    operands = [arg for arg in whole.all_input_nodes if nodes.tensor(arg) is not None]
+    operands = nodes.operands(whole)
     large = [arg for arg in operands if nodes.shape(arg) == shape]
     require(len(large) == 1 and all(editor.is_large(arg, 0) and storages[arg].is_unwritten() for arg in operands))
     lengths = [each.shape[axis] for each in nodes.value(split)]

@@ -10,7 +10,7 @@ from torch.fx import Node
 from nonlin._kernels import layout
 from nonlin._kernels.layout import NUMBER, Operand
 from nonlin.torch._compiling import nodes
-from nonlin.torch._compiling.footprint import Call, as_in_eager, is_recorded
+from nonlin.torch._compiling.footprint import Call, as_in_eager
 from nonlin.torch._compiling.keeping import Held, Keeping, Role
 from nonlin.torch._compiling.members import Member
 from nonlin.torch._compiling.options import Options
@@ -23,13 +23,6 @@ from nonlin.torch._compiling.storages import Storage, Storages
 _DEEPEST = 3  # recipes that have to run, one after another, for one tensor
 _HIGHER = "fused, it would take more memory at the step's peak"
 _ROUNDS = 8  # of taking groups out to lower the peak, after which a graph is left as it is
-# They copy one tensor, so running them again costs little.
-COPIES = frozenset({"to", "pad", "reshape", "flatten", "contiguous", "clone", "repeat", "repeat_interleave", "roll"})
-# Whatever their arguments' strides, they give new memory, and keep none of it.
-PRODUCTS = frozenset({
-    "addmm", "baddbmm", "bmm", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d",
-    "linear", "matmul", "mm",
-})  # fmt: skip
 
 
 class Fused(NamedTuple):
@@ -112,13 +105,13 @@ class _Planner:
                 Left(node, reason, is_repeated=True), call._replace(repeated=[self._storages[node]], sources=read)
             )
             return
-        may_save = is_recorded(node) and nodes.is_understood(node) and not self._storages.is_view(node)
+        may_save = nodes.is_recorded(node) and nodes.is_understood(node) and not self._storages.is_view(node)
         self._note(Left(node, reason, may_save and any(each in self._depths and each.is_kept for each in read)), call)
 
     def _is_worth_repeating(self, node: Node) -> bool:
-        if not (self._options.recompute and nodes.name(node) in COPIES and nodes.is_understood(node)):
+        if not (self._options.recompute and nodes.name(node) in nodes.COPIES and nodes.is_understood(node)):
             return False
-        source, *others = [arg for arg in node.all_input_nodes if nodes.tensor(arg) is not None]
+        source, *others = nodes.operands(node)
         if others or self._storages.is_view(node) or nodes.value(node).device != nodes.value(source).device:
             return False
         own, read = self._storages[node], self._storages[source]
@@ -169,7 +162,7 @@ class _Planner:
         """Whether it is the whole of a new tensor, which only this group reads, and only through this node."""
         if nodes.tensor(node) is None or not (storage := self._storages[node]).is_private(group.members):
             return False
-        is_new = nodes.name(storage.nodes[0]) in PRODUCTS and nodes.nbytes(storage.nodes[0]) == nodes.nbytes(node)
+        is_new = nodes.name(storage.nodes[0]) in nodes.PRODUCTS and nodes.nbytes(storage.nodes[0]) == nodes.nbytes(node)
         is_alone = self._storages.behind(group.inputs).count(storage) == 1
         own = {*group.members, *(each for each in storage.nodes if self._storages.is_view(each))}
         return is_new and is_alone and all(own.issuperset(each.users) for each in storage.nodes)

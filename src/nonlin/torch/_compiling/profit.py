@@ -12,7 +12,6 @@ from nonlin._frontends.torch import shapes
 from nonlin._frontends.torch.library import DTYPES
 from nonlin._kernels.layout import NUMBER, Operand
 from nonlin.torch._compiling import nodes, running
-from nonlin.torch._compiling.footprint import is_recorded
 from nonlin.torch._compiling.keeping import Held, Keeping
 from nonlin.torch._compiling.members import Member
 from nonlin.torch._compiling.partition import Group
@@ -61,7 +60,7 @@ def kernel_for(
     wrt = tuple(k for k, each in enumerate(inputs, 1) if getattr(nodes.value(each), "requires_grad", False))
     try:
         runner = runner_of(stretch, roles, [each.shape for each in examples], order, precision)
-        held = runner.kept(wrt) if any(map(is_recorded, outputs)) else None
+        held = runner.kept(wrt) if any(map(nodes.is_recorded, outputs)) else None
     except (TypeError, ValueError) as error:
         return f"one kernel cannot hold these calls: {str(error).partition(': ')[2] or error}"
     saving = eager - held.size * nodes.elements(whole) if held else 0

@@ -27,7 +27,7 @@ from nonlin._kernels.op import Op
 from nonlin.torch._compiling import keeping, layouts
 from nonlin.torch._compiling.keeping import Held, Keeping, Proportions
 from nonlin.torch._compiling.layouts import Order
-from nonlin.torch._compiling.stretches import Stretch
+from nonlin.torch._compiling.stretches import Stretch, ones
 
 SMALLEST = 8192  # elements. For fewer, PyTorch's calls take about as long as the way to a kernel.
 
@@ -84,7 +84,7 @@ class Runner:
 
     def _is_as_compiled(self, values: Sequence[Any]) -> bool:
         kinds = tuple(operand_of(self._op, k, x).dtype for k, x in enumerate(values, 1))
-        return (kinds, keeping.ones([*map(shape_of, values)])) == (self.stretch.kinds, self._sizes.ones[1:])
+        return (kinds, ones([*map(shape_of, values)])) == (self.stretch.kinds, self._sizes.ones[1:])
 
     def _prepare(self, values: Sequence[Any]) -> Function | None:
         """A function of values like these, then of their addresses."""

@@ -49,7 +49,7 @@ def _ends(editor: Editor) -> dict[Node, int]:
     ends: dict[Node, int] = {}
     for number, node in enumerate(reversed(editor.graph.nodes)):
         ends[node] = 0
-        if any(x.requires_grad for x in nodes.tensors_in(nodes.value(node))):
+        if nodes.is_recorded(node):
             for user in node.users:
                 ends[node] |= ends[user] if nodes.is_understood(user) else 1 << number
     return ends

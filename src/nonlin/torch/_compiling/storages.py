@@ -86,9 +86,9 @@ class Storages:
     def behind(self, given: Iterable[Node]) -> list[Storage]:
         return [storage for node in given for storage in self._of.get(node, ())]
 
-    def add(self, node: Node, like: Node | None = None, *, is_kept: bool = False) -> None:
+    def add(self, node: Node, like: Node | None = None) -> None:
         """For a node that a rewrite has made: a view of `like`, or else a new tensor."""
-        self._of[node] = [Storage(is_kept=is_kept) if like is None else self[like]]
+        self._of[node] = [Storage() if like is None else self[like]]
         self[node].nodes.append(node)
 
     def remove(self, node: Node) -> None:
@@ -184,7 +184,7 @@ def _strides(x: Tensor) -> list[int]:
 def _shows_history(storage: Storage) -> bool:
     """Not if only a detached tensor gets out."""
     given = (node for node in storage.nodes if not all(map(nodes.is_understood, node.users)))
-    return storage.is_foreign or any(x.requires_grad for node in given for x in nodes.tensors_in(nodes.value(node)))
+    return storage.is_foreign or any(map(nodes.is_recorded, given))
 
 
 def _may_be_idle(node: Node) -> bool:

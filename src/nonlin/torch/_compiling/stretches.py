@@ -139,6 +139,10 @@ def stretch_of(
     return _interned(tuple(map(_kind, inputs)), tuple(steps), tuple(slots[node].number for node in outputs))
 
 
+def ones(shapes: Sequence[Sequence[int]]) -> tuple[tuple[bool, ...], ...]:
+    return tuple(tuple(size == 1 for size in shape) for shape in shapes)
+
+
 class Stretch:
     """Its op takes a lead, the inputs and any seed. The lead is a layout alone, which gives the type to compute in and
     the order in which to walk memory. The op gives the outputs, then the new values of the inputs that it updates."""
@@ -218,11 +222,7 @@ class Stretch:
     def op(self, shapes: Sequence[Sequence[int]], order: Sequence[int], precision: str) -> Op:
         """For inputs of these shapes, after the lead's. Any draws are numbered in this order of its axes."""
         variant = self.variant
-        key = (
-            tuple(tuple(size == 1 for size in shape) for shape in shapes),
-            tuple(order if variant.draws else ()),
-            precision,
-        )
+        key = ones(shapes), tuple(order if variant.draws else ()), precision
         if key not in self._ops:
             op = with_updates(variant.op, variant.updates)
             if variant.draws or is_shape_aware(op) or channel_uses(op)[0]:
@@ -297,7 +297,7 @@ def _nearest(number: Any, dtype: DType) -> Any:
 
 
 def _with_own_dtype(y: Expr, dtype: DType) -> Expr:
-    """What a function rounds to the dtype of its result, it now rounds to that of this step."""
+    """What a function would round to the dtype of its result is rounded to that of this step."""
 
     def is_open(expr: Expr) -> bool:
         return expr.op == "stored" and expr.attr is None

@@ -19,12 +19,7 @@ from nonlin.torch._compiling.sharing import share_results
 from nonlin.torch._compiling.storages import Storages
 from nonlin.torch._compiling.views import move_views
 
-_CASTS = frozenset({"to", "type", "type_as", "float", "double", "half", "bfloat16", "bool"})
-# Autocast gives these their operands in 16 bits.
-_LOWERED = frozenset({
-    "linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "conv1d", "conv2d", "conv3d", "conv_transpose1d",
-    "conv_transpose2d", "conv_transpose3d", "scaled_dot_product_attention",
-})  # fmt: skip
+_LOWERED = nodes.PRODUCTS | {"scaled_dot_product_attention"}  # autocast gives these their operands in 16 bits
 
 
 def tidy(graph: Graph, captured: Captured) -> Storages:
@@ -88,7 +83,7 @@ def _drop_identities(graph: Graph, storages: Storages) -> None:
         if node.target is functional.dropout and nodes.dropout_is_idle(node):
             storages.remove(node)
             replace(node, node.args[0])
-        elif node.op == "call_method" and node.target in _CASTS and _is_plain_cast(node, x, y):
+        elif node.op == "call_method" and node.target in nodes.CASTS and _is_plain_cast(node, x, y):
             if x.dtype is y.dtype:
                 storages.remove(node)
                 replace(node, node.args[0])

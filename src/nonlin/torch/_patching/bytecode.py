@@ -77,7 +77,7 @@ _OPERATORS = {
     ">=": "ge",
 }  # fmt: skip
 _OPERATORS |= {f"{sign}=": f"i{name}" for sign, name in _OPERATORS.items() if f"{sign}=" not in _OPERATORS}
-_IDLE = {"RESUME", "NOP", "PRECALL", "EXTENDED_ARG", "COPY_FREE_VARS", "NOT_TAKEN", "KW_NAMES"}
+_IDLE = {"RESUME", "NOP", "COPY_FREE_VARS", "NOT_TAKEN", "KW_NAMES"}
 _JUMPS = {"branch", "unless", "jump", "next", "if_none", "unless_none"}
 _BUILDERS = {"BUILD_TUPLE": packed, "BUILD_LIST": listed, "BUILD_SLICE": slice, "BUILD_STRING": _joined}
 _NULL, _TRUTH, _NOT = Step("constant", NULL), Step("truth"), Step("apply", operator.not_, 1)

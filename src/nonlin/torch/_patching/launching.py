@@ -88,10 +88,7 @@ class Launcher(Interpreter):
         elif not found.is_kernel:
             (y,) = found.run(*inputs)
         else:  # a ledger takes masks safely through the hooks further out
-            with (
-                unseen(),
-                Ledger() if not block and private.modes and private.saving.hooks and is_saving_watched() else SHUT,
-            ):
+            with unseen(), Ledger() if not block and _recompute.SEES_MODES_AND_HOOKS and is_saving_watched() else SHUT:
                 (y,) = found.run(*inputs)
                 y = _written(inputs[0], y) if writes and y is not inputs[0] else y
         last.value, last.operands, last.seen = y, [], None

@@ -16,6 +16,7 @@ from torch.nn import functional
 
 from nonlin._catalog import catalog
 from nonlin._frontends.torch import private
+from nonlin.torch._compiling.nodes import CASTS
 from nonlin.torch._patching import bytecode, understood
 from nonlin.torch._patching.interpreting import Interpreter, Keywords
 from nonlin.torch._patching.probing import is_in_table
@@ -24,7 +25,6 @@ _MOST_ROUTES, _MOST_TURNS, _DEEPEST = 32, 5000, 8
 _BACKEND = 'torch.compile(model, backend="nonlin")'
 _ACTIVATIONS = {*catalog()}
 _LAYOUTS = re.compile(r"chunk|unbind|unsqueeze|expand_as|contiguous|clone|detach")
-_CASTS = re.compile(r"to|type|type_as|float|double|half|bfloat16|bool")
 _LINEAR = re.compile(r"add|sub|mul|div|truediv|neg|sum|mean|eq|ne|lt|le|gt|ge|and|or|invert|where|masked_fill|.*_like")
 _ON_CONTAINERS: tuple[Any, ...] = (tuple, operator.getitem, *bytecode.HELPERS)
 _UNKNOWN = object()  # anything but a tensor
@@ -201,7 +201,7 @@ def mentions(function: Any, module: nn.Module, seen: set[Any] | None = None) -> 
 def _kernels(chains: Sequence[frozenset[_Call]], module: nn.Module) -> Iterator[str]:
     """Those that are not linear, and are more than one child's."""
     for chain in dict.fromkeys(chain for chain in chains if not any(chain < other for other in chains)):
-        working = [each for each in sorted(chain, key=operator.itemgetter(0)) if not _CASTS.fullmatch(each.name)]
+        working = [each for each in sorted(chain, key=operator.itemgetter(0)) if each.name not in CASTS]
         owners = {each.module for each in working}
         if not all(_LINEAR.fullmatch(each.name) for each in working) and (module in owners or len(owners) > 1):
             yield ", ".join(dict.fromkeys(each.name for each in working))
