@@ -7,14 +7,13 @@ gradient is carried back through differences of each step's value.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from fractions import Fraction
 from functools import partial
 from math import prod
 from typing import Any
 
 import numpy as np
 
-from nonlin._checking.reference import CONDITIONS, FUNCTIONS, context
+from nonlin._checking.reference import CONDITIONS, FUNCTIONS, constant, context
 from nonlin._frontends.numpy_library import numpy_dtype
 from nonlin._ir.expr import Expr
 from nonlin._ir.primitives import CHANNELS
@@ -113,7 +112,7 @@ class ArrayEvaluation:
         mp, op, attr = self.mp, expr.op, expr.attr
         match op:
             case "const":
-                return mp.mpf(attr.numerator) / attr.denominator if isinstance(attr, Fraction) else mp.mpf(attr)
+                return constant(mp, attr)
             case "truth":
                 return attr
             case "half":

@@ -22,6 +22,10 @@ def context(precision: int) -> Any:
     return mp
 
 
+def constant(mp: Any, value: Any) -> Any:
+    return mp.mpf(value.numerator) / value.denominator if isinstance(value, Fraction) else mp.mpf(value)
+
+
 def _exp(mp: Any, u: Any) -> Any:
     if mp.mag(u) > _HUGE:
         return mp.inf if u > 0 else mp.zero
@@ -189,8 +193,7 @@ class Evaluation:
     def _evaluate(self, expr: Expr, operands: Sequence[Expr]) -> tuple[Any, int]:
         mp, op, args = self.mp, expr.op, [self.values[each] for each in operands]
         if op == "const":
-            exact = isinstance(expr.attr, Fraction)
-            return mp.mpf(expr.attr.numerator) / expr.attr.denominator if exact else mp.mpf(expr.attr), 0
+            return constant(mp, expr.attr), 0
         if op == "truth" or op in CONDITIONS:
             return expr.attr if op == "truth" else CONDITIONS[op](*args), 0
         lost = [self.lost[each] for each in operands]

@@ -14,15 +14,15 @@ from nonlin._ir.primitives import CHANNELS
 from nonlin._ir.reductions import ONWARD
 from nonlin._ir.walk import inputs_of, topological
 from nonlin._kernels.framing import Seeding, framed, is_shape_aware
+from nonlin._kernels.layout import Shape
 from nonlin._kernels.op import Op
-
-Shape = tuple[int, ...]
 
 _LEADING, _LAST = (3, 4, 2), 18  # a row of two vectors and a tail
 _ENOUGH = 400  # elements
 
 
-def _traced(formula: Formula, parameters: Mapping[str, Any]) -> tuple[Variant, dict[str, Any]]:
+def traced(formula: Formula, parameters: Mapping[str, Any]) -> tuple[Variant, dict[str, Any]]:
+    """Its trace and each argument's value, with the defaults and examples for what is not among `parameters`."""
     values = formula.bind((), {**formula.examples, **parameters})
     given = dict(zip(formula.names, values, strict=True))
     for name in ("dim", *formula.static):
@@ -32,8 +32,14 @@ def _traced(formula: Formula, parameters: Mapping[str, Any]) -> tuple[Variant, d
     return formula.variant(tuple(selectors), values=values), given
 
 
+def options(formula: Formula, parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments that choose the trace, as a report names them."""
+    selectors = zip(formula.names, formula.usual_selectors(parameters), strict=True)
+    return {name: each for name, each in selectors if each is not RUNTIME and name != "inplace"}
+
+
 def needs_shapes(formula: Formula, parameters: Mapping[str, Any]) -> bool:
-    return is_shape_aware(_traced(formula, parameters)[0].op)
+    return is_shape_aware(traced(formula, parameters)[0].op)
 
 
 def _bulk(op: Op) -> Shape:
@@ -78,7 +84,7 @@ class Shaped:
     """
 
     def __init__(self, formula: Formula, parameters: Mapping[str, Any]) -> None:
-        self.variant, given = _traced(formula, parameters)
+        self.variant, given = traced(formula, parameters)
         op = with_updates(self.variant.op, self.variant.updates)
         self.leaves = op.inputs[: len(op.inputs) - len(self.variant.draws)]
         for name in (formula.names[position] for position, _ in self.variant.vectors):
@@ -99,9 +105,8 @@ class Shaped:
         self.shapes = {leaf: demanded.get(leaf, () if leaf in self.values else tuple(bulk)) for leaf in self.leaves}
         self.shapes |= {first: tuple(whole)} | {leaf: value.shape for leaf, value in self.values.items() if value.ndim}
         self.data = {self.leaves[position] for position in self.variant.data}
-        selectors = zip(formula.names, formula.usual_selectors(parameters), strict=True)
         self.settings = {label(leaf): float(value) for leaf, value in self.values.items() if not self.shapes[leaf]}
-        self.settings |= {name: each for name, each in selectors if each is not RUNTIME and name != "inplace"}
+        self.settings |= options(formula, parameters)
 
     def halved(self) -> list[Shape]:
         """The inputs' shapes as a frame takes them, which for a packed one is that of a half."""

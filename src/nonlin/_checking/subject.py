@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nonlin._definition import Activation, activation
-from nonlin._definition.formula import MISSING, RUNTIME
+from nonlin._checking.errors import compute_range
+from nonlin._checking.shapes import options, traced
+from nonlin._definition import Activation
+from nonlin._definition.formula import MISSING
 from nonlin._definition.vectors import entries_of
 from nonlin._frontends.numpy import FRONTEND
 from nonlin._ir.derivative import derivative
@@ -35,11 +37,9 @@ class Subject:
     quantities of a tuple's first result come first.
     """
 
-    def __init__(self, f: Any, parameters: Mapping[str, Any], order: int = 1) -> None:
-        formula = (f if isinstance(f, Activation) else activation(f))._formula
-        selectors = formula.usual_selectors(parameters)
-        values = formula.bind((), {**formula.examples, **parameters})
-        variant, given = formula.variant(selectors, values=values), dict(zip(formula.names, values, strict=True))
+    def __init__(self, f: Activation, parameters: Mapping[str, Any], order: int = 1) -> None:
+        formula = f._formula
+        variant, given = traced(formula, parameters)
         op, data, draws = on_reals(variant.op), variant.data, variant.draws
         for name in (formula.names[position] for position, _ in variant.vectors):
             entries = entries_of(np.asarray(given[name]).tolist(), f"{formula.name}: {name}")
@@ -59,9 +59,7 @@ class Subject:
                 raise TypeError(f"{self.name}: is checked at a number for {label(leaf)}, got {type(value).__name__}")
             self.point[leaf] = float(value)
         self.parameters = {leaf: self.point[leaf] for leaf in inputs[len(data) :]}
-        chosen = {name: each for name, each in zip(formula.names, selectors, strict=True) if each is not RUNTIME}
-        chosen.pop("inplace", None)
-        self.settings = {label(leaf): value for leaf, value in self.parameters.items()} | chosen
+        self.settings = {label(leaf): value for leaf, value in self.parameters.items()} | options(formula, parameters)
 
         self.quantities = []
         for index, result in enumerate(self.results):
@@ -89,7 +87,7 @@ class Subject:
 
     def rounded_point(self, dtype: np.dtype[Any]) -> dict[Expr, float]:
         """The inputs as a kernel for `dtype` sees them."""
-        compute = np.float64 if dtype.itemsize == 8 else np.float32
+        compute = compute_range(dtype).dtype.type
         with np.errstate(over="ignore"):
             return {
                 leaf: float((dtype.type if leaf not in self.parameters else compute)(v))

@@ -83,11 +83,10 @@ def _with_reductions(formula: Formula, args: argparse.Namespace, stage: str) -> 
 
 
 def _element_wise(formula: Formula, args: argparse.Namespace, stage: str) -> str:
+    from nonlin._checking.shapes import traced
     from nonlin._cli._stages import expression
 
-    dtype = BY_NAME[args.dtype]
-    values = formula.bind((), {**formula.examples, **dict(args.settings)})
-    variant = formula.variant(formula.usual_selectors(dict(args.settings)), values=values)
+    dtype, (variant, _) = BY_NAME[args.dtype], traced(formula, dict(args.settings))
     op = vjp(variant.op, variant.data, variant.op.reals) if args.backward else variant.op
     numbers = variant.op.parameters[: len(variant.op.parameters) - len(variant.draws)]
     if stage in ("expression", "stages"):
