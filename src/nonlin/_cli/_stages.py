@@ -1,4 +1,4 @@
-"""What `nonlin show` prints of a formula with reductions, for contiguous arguments of shapes that suit it."""
+"""What `nonlin show` prints: an op's expression, and a reduction's stages for contiguous arguments that suit it."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial

@@ -9,7 +9,7 @@ from nonlin.graph._node import REDUCTIONS, RULES, Rule, derived_rule
 _OPERATORS = "add sub mul div floordiv mod neg pos lt le gt ge eq ne and or not ones_like zeros_like sum_like"
 _FUNCTIONS = [name for name in math.__all__ if hasattr(getattr(math, name), "__wrapped__")]
 _BUILT_IN = frozenset([*_OPERATORS.split(), *_FUNCTIONS, *catalog()]) - REDUCTIONS
-# Programs from before nonlin.math had these register rules for ops of their own under the same names.
+# A program for release 0.1.0, which lacks these, may register rules for ops of its own under the same names.
 _UNRESERVED = """acos acosh asin asinh atan2 atanh cbrt ceil cosh erfinv exp2 fmod hypot lerp log2 log10 logaddexp sinh
     tan trunc"""
 _RESERVED = _BUILT_IN.difference(_UNRESERVED.split())

@@ -59,7 +59,7 @@ def workloads(names: Sequence[str]) -> list[Workload]:
 
 
 def chosen(names: Sequence[str]) -> list[Workload | Layer]:
-    """By default the catalog. "layers" stands for all of those."""
+    """By default the catalog. The name "layers" stands for all of `LAYERS`."""
     every: list[Workload | Layer] = [*workloads([]), *LAYERS]
     known = {each.name: [each] for each in every} | {"layers": every[-len(LAYERS) :]}
     return [each for name in names for each in _named(name, known)] or every[: -len(LAYERS)]
