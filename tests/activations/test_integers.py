@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from support import optional
 
 import nonlin
 from nonlin import graph
@@ -55,6 +56,8 @@ PLACES = {
 
 @pytest.fixture(params=PLACES)
 def put(request):
+    if request.param == "triton":
+        optional.triton()
     context, convert = PLACES[request.param]
     with context():
         yield convert

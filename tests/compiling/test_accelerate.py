@@ -1,7 +1,5 @@
-import subprocess
-import sys
-
 import pytest
+from support.processes import python
 
 pytest.importorskip("accelerate")
 
@@ -18,4 +16,4 @@ def test_accelerate_passes_the_name_on_and_still_refuses_others():
 @pytest.mark.parametrize("imports", ["nonlin.torch, accelerate", "accelerate, nonlin.torch"])
 def test_either_may_be_imported_first(imports):
     code = f"import {imports}; print(accelerate.utils.TorchDynamoPlugin(backend='nonlin').to_kwargs()['backend'])"
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "nonlin\n"
+    assert python(code).stdout == "nonlin\n"

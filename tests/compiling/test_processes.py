@@ -1,7 +1,5 @@
 """DDP and FSDP2, in two gloo processes on loopback. Run as a script, this file is one of them."""
 
-import os
-import subprocess
 import sys
 from datetime import timedelta
 from functools import partial
@@ -11,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support.compiling import Spy, kernels_run
+from support.processes import two_ranks
 from support.twins import Calling, Gated, loss_of
 from torch import nn
 from torch.distributed.fsdp import fully_shard
@@ -105,18 +104,7 @@ def patched_fsdp2():
 @pytest.mark.long
 @pytest.mark.parametrize("kind", ["ddp", "fsdp2", "patched_fsdp2"])
 def test_two_processes_train_as_they_do_in_eager(kind, tmp_path):
-    paths = [str(Path(nonlin.__file__).parents[1]), str(Path(__file__).parents[1])]
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(paths),
-        "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
-        "OMP_NUM_THREADS": "1",
-    }
-    ranks = [subprocess.Popen([sys.executable, __file__, rank, tmp_path, kind], env=environment) for rank in "01"]
-    try:
-        assert [rank.wait(timeout=400) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    two_ranks(__file__, tmp_path, kind)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,3 @@
-import subprocess
-import sys
 import tracemalloc
 
 import dask
@@ -7,6 +5,7 @@ import dask.array as da
 import numpy as np
 import pytest
 from distributed import Client, LocalCluster
+from support.processes import python
 from support.ulp import same_bits
 
 import nonlin
@@ -88,8 +87,7 @@ def test_names_depend_on_the_formula_and_its_arguments_alone():
     assert scaled(2)(x).name == scaled(2)(x).name != scaled(3)(x).name
     assert nonlin.elu(x, 0.5).name != nonlin.elu(x, 0.25).name
     script = "import dask.array as da, nonlin; print(nonlin.gelu(da.ones(6, chunks=2), 'tanh').name)"
-    elsewhere = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
-    assert elsewhere.stdout.strip() == nonlin.gelu(x, "tanh").name
+    assert python(script).stdout.strip() == nonlin.gelu(x, "tanh").name
 
 
 def test_a_chunk_runs_on_its_tasks_thread_alone(monkeypatch):

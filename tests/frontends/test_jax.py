@@ -1,5 +1,3 @@
-import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -11,6 +9,7 @@ import numpy as np
 import pytest
 from support.cases import BFLOAT16, CASES, MAGNIFYING, Case
 from support.portable import assert_like_the_kernels, scalar_function, special_inputs, truth, worst_errors
+from support.processes import run
 from support.ulp import fast_errors
 
 import nonlin
@@ -213,10 +212,8 @@ def test_bad_calls(call, error, message):
 
 def test_sharded_arrays():
     """In a process of its own, since the number of devices is fixed once JAX has started."""
-    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
     script = Path(__file__).with_name("jax_on_two_devices.py")
-    done = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    run([sys.executable, script], env={"JAX_NUM_CPU_DEVICES": 2, "JAX_PLATFORMS": "cpu"})
 
 
 @jax.tree_util.register_pytree_node_class

@@ -1,13 +1,12 @@
 """Every kind of NumPy array, and the types that nonlin refuses."""
 
 import array
-import subprocess
-import sys
 import tracemalloc
 from fractions import Fraction
 
 import numpy as np
 import pytest
+from support.processes import python
 from support.ulp import same_bits
 
 import nonlin
@@ -173,4 +172,4 @@ def test_a_list_does_not_hide_an_unknown_type(inner):
 def test_a_front_end_is_loaded_only_for_its_arrays():
     libraries = {"jax", "tensorflow", "keras", "dask", "xarray", "pandas"}
     script = f"import sys, nonlin; nonlin.relu([1]); print([m for m in sys.modules if {libraries} & set(m.split('.'))])"
-    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "[]\n"
+    assert python(script).stdout == "[]\n"

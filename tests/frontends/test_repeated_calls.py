@@ -147,7 +147,9 @@ def test_tensors_without_strides_never_reach_the_check():
     for _ in range(3):
         nonlin.swiglu(x, x)
     with warnings.catch_warnings(action="ignore"):
-        nested, others = torch.nested.nested_tensor([x[0], x[1]]), [x.to_sparse(), x.to_sparse_csr(), x.to_mkldnn()]
+        nested, others = torch.nested.nested_tensor([x[0], x[1]]), [x.to_sparse(), x.to_sparse_csr()]
+        if torch.backends.mkldnn.is_available():
+            others.append(x.to_mkldnn())
         assert nonlin.swiglu(nested, nested).is_nested
     for other in others:
         with pytest.raises(TypeError, match="dense"):

@@ -1,7 +1,5 @@
 """Devices, streams and what happens without Triton."""
 
-import os
-import subprocess
 import sys
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -10,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from support import optional
+from support.processes import python
 from support.ulp import same_bits
 
 import nonlin
@@ -154,8 +153,7 @@ assert "div.rn.f32" in listing.assembly(op, BFLOAT16, "sm_90")
 
 def test_under_triton_interpret(tmp_path):
     """The variable changes what Triton's own functions are when it is imported, so it gets a process to itself."""
-    variables = {"TRITON_INTERPRET": "1", "TRITON_CACHE_DIR": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
-    subprocess.run([sys.executable, "-c", _UNDER_THE_VARIABLE], env=os.environ | variables, check=True, timeout=300)
+    python(_UNDER_THE_VARIABLE, env={"TRITON_INTERPRET": 1, "TRITON_CACHE_DIR": tmp_path}, timeout=300)
 
 
 def training_step(x, alpha):

@@ -3,12 +3,11 @@
 import copy
 import inspect
 import io
-import subprocess
-import sys
 
 import pytest
 import torch
 from support.modules import MODELS, assert_same, build, gradients, kernels_in, loss_of, patched_copy, saved_bytes
+from support.processes import python
 from torch import nn
 from torch.nn.utils import parametrize
 
@@ -204,8 +203,8 @@ def test_transformers_sees_the_same_model(tmp_path):
 
 def test_a_state_dict_loads_without_nonlin(tmp_path):
     torch.save(patched_copy(build("apertus"), recompute=True)[0].state_dict(), tmp_path / "state.pt")
-    script = "import sys; sys.modules['nonlin'] = None; import torch; assert torch.load(sys.argv[1])"
-    subprocess.run([sys.executable, "-c", script, tmp_path / "state.pt"], check=True)
+    script = "import sys; sys.modules['nonlin'] = None; import torch; assert torch.load('state.pt')"
+    python(script, cwd=tmp_path)
 
 
 def test_a_class_put_over_a_patched_one_is_unpatched_too():

@@ -1,14 +1,11 @@
 """torch.compile, and the operator that it records."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from support.optional import needs_inductor
+from support.processes import python
 from support.torch_cases import PAIRS, inputs, saved_by, serf, value_and_gradients
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
@@ -37,6 +34,7 @@ def test_one_graph_serves_every_size(pair):
     assert counter.frame_count == 1
 
 
+@needs_inductor
 def test_inductor_gives_the_bits_of_an_eager_call():
     def f(x, p):
         h = nonlin.leaky_relu(nonlin.snake(x.t(), p[:, None]), 0.2, inplace=True)
@@ -67,18 +65,11 @@ print(torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"])
 """
 
 
+@needs_inductor
 def test_a_first_call_compiles_and_the_disk_cache_tells_formulas_of_one_name_apart(tmp_path):
-    environment = os.environ | {
-        "TORCHINDUCTOR_CACHE_DIR": str(tmp_path),
-        "TORCHINDUCTOR_VEC_ISA_OK": "1",
-        "PYTHONPATH": str(Path(nonlin.__file__).parents[1]),
-    }
-
     def cache_hits(shifts):
-        command = [sys.executable, "-c", _SCRIPT.format(shifts=shifts)]
-        done = subprocess.run(command, env=environment, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        return int(done.stdout)
+        env = {"TORCHINDUCTOR_CACHE_DIR": tmp_path, "TORCHINDUCTOR_VEC_ISA_OK": 1}
+        return int(python(_SCRIPT.format(shifts=shifts), env=env).stdout)
 
     assert cache_hits([1]) == 0
     assert cache_hits([-1, 1]) == 2  # the forward and backward graphs of the second

@@ -1,8 +1,6 @@
 """DDP, FSDP2 and DTensor, in two gloo processes on loopback. Run as a script, this file is one of them."""
 
 import json
-import os
-import subprocess
 import sys
 import traceback
 from datetime import timedelta
@@ -13,6 +11,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from support.framed_cases import FRAMED
+from support.processes import two_ranks
 from support.torch_cases import PAIRS, inputs, serf, value_and_gradients
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.testing import assert_close
@@ -247,20 +246,7 @@ def main(rank, folder, checks):
 @pytest.mark.parametrize("checks", ["CHECKS", pytest.param("LONG_CHECKS", marks=pytest.mark.long)])
 def test_two_processes(checks, tmp_path):
     """One test for all the checks, since starting the processes is most of the time."""
-    paths = [str(Path(nonlin.__file__).parents[1]), str(Path(__file__).parents[1])]
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(paths),
-        "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
-        "OMP_NUM_THREADS": "1",
-    }
-    ranks = [
-        subprocess.Popen([sys.executable, __file__, str(rank), tmp_path, checks], env=environment) for rank in (0, 1)
-    ]
-    try:
-        assert [rank.wait(timeout=400) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    two_ranks(__file__, tmp_path, checks)
     faults = [fault for rank in (0, 1) for fault in json.loads((tmp_path / f"{rank}.json").read_text()).values()]
     assert not faults, "\n".join(faults)
 

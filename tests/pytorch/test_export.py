@@ -1,14 +1,13 @@
 """torch.export, ONNX and torch.jit.trace give programs of standard operations."""
 
 import io
-import subprocess
-import sys
 
 import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
 from support.cases import CASES, GATED
+from support.processes import python
 from support.torch_cases import PAIRS, inputs, straight_through, value_and_gradients
 from torch.testing import assert_close
 
@@ -101,7 +100,7 @@ def test_a_saved_program_runs_without_nonlin(tmp_path):
         "torch.testing.assert_close(torch.export.load('model.pt2').module()(x, p), y);"
         "assert 'nonlin' not in sys.modules"
     )
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    python(script, cwd=tmp_path)
 
 
 def catalog(x, p):

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.framed_cases import FRAMED, group_silu, post_norm
+from support.optional import needs_inductor
 from support.torch_cases import inputs, value_and_gradients
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -23,7 +24,7 @@ import nonlin.torch as nt
 
 long = pytest.mark.long
 EACH = [pytest.param(pair, marks=() if pair.name == "group_silu" else long, id=pair.name) for pair in FRAMED]
-BACKENDS = ["aot_eager", pytest.param("eager", marks=long), pytest.param("inductor", marks=long)]
+BACKENDS = ["aot_eager", pytest.param("eager", marks=long), pytest.param("inductor", marks=[long, needs_inductor])]
 
 
 @pytest.fixture(autouse=True)
@@ -67,7 +68,7 @@ def test_a_compiled_model_updates_its_statistics_and_draws_anew(backend):
 
 
 @long
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=needs_inductor)])
 def test_equal_calls_in_one_graph_draw_apart_and_a_checkpoint_does_not(backend):
     def f(x):
         return nonlin.dropout(x), checkpoint(lambda x: nonlin.dropout(x).square(), x, use_reentrant=False)
