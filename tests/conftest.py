@@ -1,9 +1,12 @@
 import gc
+import pickle
 from contextlib import ExitStack
 
 import pytest
 from support import optional
 from support.places import NumPyPlace, TorchPlace
+
+import nonlin
 
 gc.set_threshold(50_000, 20, 20)  # with every framework loaded, frequent collections take a twentieth of the run
 
@@ -47,3 +50,36 @@ def any_size(monkeypatch):
     fusing.fused.cache_clear()
     yield
     fusing.fused.cache_clear()
+
+
+@pytest.fixture
+def threads():
+    """`nonlin.set_num_threads`, for the length of a test."""
+    yield nonlin.set_num_threads
+    nonlin.set_num_threads(None)
+
+
+@pytest.fixture
+def fresh_dynamo():
+    import torch
+
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    yield
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def triton_cache_apart(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "triton"))
+
+
+@pytest.fixture
+def loads(monkeypatch):
+    """`pickle.loads`, as in a process that has met none of the activations."""
+
+    def load(data):
+        monkeypatch.setattr("nonlin._definition.pickling._known", {})
+        return pickle.loads(data)
+
+    return load

@@ -5,12 +5,12 @@ from contextlib import contextmanager, nullcontext
 
 import dask.array as da
 import jax
-import jax.experimental
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from support import optional
+from support.x64 import enable_x64
 
 import nonlin
 from nonlin import graph
@@ -18,7 +18,6 @@ from nonlin import math as m
 from nonlin._frontends import numpy as numpy_frontend
 from nonlin._frontends.torch import devices
 
-enable_x64 = jax.enable_x64 if hasattr(jax, "enable_x64") else jax.experimental.enable_x64
 BIG = 2**62 + 1  # its nearest float64s are 1,024 apart
 
 

@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 import torch
+from support.plain import FUNCTIONS
 
 import nonlin
 from nonlin import math as m
 from nonlin._checking.array_reference import ArrayEvaluation
 from nonlin._checking.shapes import Shaped
 
-BUILT_IN = ["softmax", "log_softmax", "logsumexp", "rms_norm", "layer_norm", "group_norm", "batch_norm", "dropout"]
 X = np.random.default_rng(0).normal(size=(2, 4, 3))
 
 
@@ -37,7 +37,7 @@ OWN = {
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", [*BUILT_IN, *OWN])
+@pytest.mark.parametrize("name", [*FUNCTIONS, *OWN])
 def test_sound_formulas_pass(name):
     report = nonlin.check(OWN.get(name) or getattr(nonlin, name), order=2)
     assert report.ok, report

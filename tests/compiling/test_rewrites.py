@@ -165,6 +165,7 @@ def test_equal_calls_stay_apart_across_a_write():
 
 
 def test_equal_calls_stay_apart_for_two_backward_passes():
+    """If the two shared a node, the second pass would raise."""
     x, a = tensors((3, 4), (4, 4))
     for y in torch.compile(lambda x, a: (F.silu(x) @ a, F.silu(x) @ a.t()), backend="nonlin")(x, a):
         y.sum().backward()

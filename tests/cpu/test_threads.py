@@ -8,17 +8,14 @@ import nonlin
 
 
 @pytest.mark.parametrize("parameter", [(), (37, 1), (4099,), (3, 37, 1)], ids=str)
-def test_any_thread_count_gives_the_same_bits(parameter):
+def test_any_thread_count_gives_the_same_bits(parameter, threads):
     rng = np.random.default_rng(0)
     x, g = rng.normal(0, 3, (2, 3, 37, 4099))
     alpha = rng.uniform(0.5, 2, parameter)
     runs = []
-    try:
-        for count in (1, 2, 5, 2):
-            nonlin.set_num_threads(count)
-            runs.append([nonlin.snake(x, alpha), *nonlin.snake.grad(g, x, alpha, wrt=("x", "alpha"))])
-    finally:
-        nonlin.set_num_threads(None)
+    for count in (1, 2, 5, 2):
+        threads(count)
+        runs.append([nonlin.snake(x, alpha), *nonlin.snake.grad(g, x, alpha, wrt=("x", "alpha"))])
     assert all(same_bits(a, b) for run in runs[1:] for a, b in zip(runs[0], run, strict=True))
     terms = g * (x * np.sin(2 * alpha * x) / alpha - (np.sin(alpha * x) / alpha) ** 2)
     padded = (1,) * (3 - len(parameter)) + parameter

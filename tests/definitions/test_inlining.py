@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from support.internals import op_of
 from support.torch_cases import value_and_gradients
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
@@ -119,7 +120,7 @@ def test_an_option_that_is_an_array_is_read_at_each_call(zero):
 def test_a_formula_that_was_vmapped_is_freed_and_one_that_was_traced_still_runs():
     def used(how, k):
         f = nonlin.activation(lambda x: x * k)
-        return how(lambda x: f(x)), weakref.ref(f._formula.variant(f._formula.usual_selectors()).op)
+        return how(lambda x: f(x)), weakref.ref(op_of(f))
 
     x = draw(2, 3)
     (_, vmapped), (traced, _) = used(lambda f: torch.vmap(f)(x), 2.5), used(lambda f: make_fx(f)(x), 3.5)

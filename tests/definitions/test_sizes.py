@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from support.internals import op_of
 
 import nonlin
 from nonlin import graph
@@ -35,7 +36,7 @@ def tanh_chain(x, depth):
 
 
 def kernel_of(f):
-    op = f._formula.variant(f._formula.usual_selectors()).op
+    op = op_of(f)
     ports = [kernel.Port(FLOAT32)]
     return kernel.kernel_text(program.program_for(op, FLOAT32, (FLOAT32,)), ports, ports, jit.host())
 

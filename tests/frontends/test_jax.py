@@ -2,7 +2,6 @@ import sys
 from pathlib import Path
 
 import jax
-import jax.experimental
 import jax.export
 import jax.numpy as jnp
 import numpy as np
@@ -11,11 +10,11 @@ from support.cases import BFLOAT16, CASES, MAGNIFYING, Case
 from support.portable import assert_like_the_kernels, scalar_function, special_inputs, truth, worst_errors
 from support.processes import run
 from support.ulp import fast_errors
+from support.x64 import enable_x64
 
 import nonlin
 from nonlin import math as m
 
-enable_x64 = jax.enable_x64 if hasattr(jax, "enable_x64") else jax.experimental.enable_x64
 X = np.linspace(-5, 5, 48, dtype=np.float32).reshape(2, 4, 6)
 G = np.cos(X)
 ALPHA = np.linspace(0.5, 2, 6, dtype=np.float32)

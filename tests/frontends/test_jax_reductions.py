@@ -1,5 +1,4 @@
 import jax
-import jax.experimental
 import jax.export
 import jax.numpy as jnp
 import numpy as np
@@ -16,11 +15,10 @@ from support.reductions import (
     expected,
     far_from_zero,
 )
+from support.x64 import enable_x64
 
 import nonlin
 from nonlin import math as m
-
-enable_x64 = jax.enable_x64 if hasattr(jax, "enable_x64") else jax.experimental.enable_x64
 
 
 def slope(f):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from support import optional
+from support.internals import op_of
 from support.processes import python
 from support.ulp import same_bits
 
@@ -24,10 +25,6 @@ from nonlin._kernels.layout import NUMBER, dense
 triton = optional.triton()
 
 on_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
-
-def op_of(activation):
-    return activation._formula.variant(activation._formula.usual_selectors()).op
 
 
 class TwoGpus:

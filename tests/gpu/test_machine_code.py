@@ -5,6 +5,7 @@ from importlib import import_module
 
 import pytest
 from support import optional
+from support.internals import op_of
 
 import nonlin
 from nonlin import math as m
@@ -20,11 +21,7 @@ from nonlin._kernels.saving import preset
 optional.triton()
 audit = import_module("nonlin._backends.gpu.audit")
 compiler = import_module("nonlin._backends.gpu.compiler")
-
-
-@pytest.fixture(autouse=True)
-def cache_apart(tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "triton"))
+pytestmark = pytest.mark.usefixtures("triton_cache_apart")
 
 
 def need_a_linker_for(target):
@@ -36,10 +33,6 @@ def need_a_linker_for(target):
             HIPBackend.path_to_rocm_lld()
         except Exception as error:
             pytest.skip(str(error))
-
-
-def op_of(activation, **options):
-    return activation._formula.variant(activation._formula.usual_selectors(options)).op
 
 
 def array(dtype, *shape):

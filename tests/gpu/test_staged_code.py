@@ -15,12 +15,8 @@ from nonlin._frontends.torch import devices
 optional.triton()
 audit = import_module("nonlin._backends.gpu.audit")
 compiler = import_module("nonlin._backends.gpu.compiler")
+pytestmark = pytest.mark.usefixtures("triton_cache_apart")
 long = pytest.mark.long
-
-
-@pytest.fixture(autouse=True)
-def cache_apart(tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "triton"))
 
 
 @nonlin.activation(static="width")

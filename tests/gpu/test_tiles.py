@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from support.cases import BFLOAT16, DTYPES
+from support.internals import op_of
 from support.ulp import same_bits
 
 import nonlin
@@ -144,7 +145,7 @@ def test_division_by_multiplication(size):
     ids=str,
 )
 def test_a_large_sum_has_many_programs_and_little_scratch(leaky, x, slope):
-    op = vjp(leaky._formula.variant(leaky._formula.usual_selectors()).op, (0, 1))
+    op = vjp(op_of(leaky), (0, 1))
     shapes = x, slope, np.broadcast_shapes(x, slope)
     plan = Plan(op, [dense(dtypes.BFLOAT16, shape, range(len(shape))) for shape in shapes])
     assert all(4000 <= launch.programs <= 10_000 for launch in plan.launches)

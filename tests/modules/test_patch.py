@@ -8,6 +8,7 @@ import pytest
 import torch
 from support.modules import MODELS, assert_same, build, gradients, kernels_in, loss_of, patched_copy, saved_bytes
 from support.processes import python
+from support.torch_cases import serf
 from torch import nn
 from torch.nn.utils import parametrize
 
@@ -257,11 +258,6 @@ def test_torch_func_goes_through_a_patched_model():
     model, x = nn.Sequential(nn.Linear(4, 4), nn.SiLU(), nn.Linear(4, 1)), torch.randn(3, 4)
     results = [torch.vmap(torch.func.hessian(each))(x) for each in (model, patched_copy(model, recompute=True)[0])]
     torch.testing.assert_close(*results)
-
-
-@nonlin.activation
-def serf(x, beta=1.0):
-    return x * m.erf(m.softplus(beta * x))
 
 
 @pytest.fixture

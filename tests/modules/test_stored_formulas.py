@@ -16,7 +16,6 @@ import pytest
 from support.processes import python
 
 import nonlin
-from nonlin._definition import pickling
 
 SAMPLES = Path(__file__).parent / "stored" / "formulas"
 FORMATS = (1, 2)
@@ -139,17 +138,6 @@ def check_functions(got):
     if "polynomial" in got:
         close(got["renamed"](X, "tanh"), X * sigmoid(math.sqrt(8 / math.pi) * (X + 0.044715 * X**3)))
         close(got["polynomial"](X, np.array([3.0, 4, 5, 6])), 3 + 4 * X + 5 * X * X + 6 * X**3)
-
-
-@pytest.fixture
-def loads(monkeypatch):
-    """As in a process that has met none of these activations."""
-
-    def load(data):
-        monkeypatch.setattr(pickling, "_known", {})
-        return pickle.loads(data)
-
-    return load
 
 
 def sample(version):

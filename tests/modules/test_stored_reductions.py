@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import nonlin
-from nonlin._definition import parcel, pickling
+from nonlin._definition import parcel
 
 SAMPLE = Path(__file__).parent / "stored" / "formulas" / "format-2-reductions.pickle"
 X = np.sin(np.arange(24.0)).reshape(2, 4, 3)
@@ -54,14 +54,9 @@ def close(actual, desired):
     np.testing.assert_allclose(actual, desired, rtol=1e-11, atol=1e-14, strict=True)
 
 
-def loads(data, monkeypatch):
-    monkeypatch.setattr(pickling, "_known", {})
-    return pickle.loads(data)
-
-
 @pytest.mark.parametrize("is_new", [False, True])
-def test_the_traces_alone_compute_what_they_did(is_new, monkeypatch):
-    got = loads(pickle.dumps(defined()) if is_new else SAMPLE.read_bytes(), monkeypatch)
+def test_the_traces_alone_compute_what_they_did(is_new, loads, monkeypatch):
+    got = loads(pickle.dumps(defined()) if is_new else SAMPLE.read_bytes())
     monkeypatch.delattr(parcel.Sealed, "__call__")
     gain, mean, variance = np.arange(4.0), np.zeros(4), np.ones(4)
     close(got["grouped"](X, 2, gain), standardized(X.reshape(2, 2, 6), 2).reshape(X.shape).clip(0) * gain[:, None])
@@ -74,8 +69,8 @@ def test_the_traces_alone_compute_what_they_did(is_new, monkeypatch):
     close(got["tracked"](X, mean, variance, False), (X - mean[:, None]) / np.sqrt(variance[:, None] + 1e-5))
 
 
-def test_a_new_static_value_is_traced_from_the_parcel(monkeypatch):
-    got = loads(pickle.dumps(defined()), monkeypatch)
+def test_a_new_static_value_is_traced_from_the_parcel(loads):
+    got = loads(pickle.dumps(defined()))
     close(got["grouped"](X, 4, 1.0), standardized(X, 2).clip(0))
 
 

@@ -8,6 +8,7 @@ import pytest
 import scipy.special
 import torch
 import torch.nn.functional as F
+from support.internals import op_of
 from support.processes import python
 from support.ulp import same_bits
 from torch import nn
@@ -22,8 +23,7 @@ WEIGHT, BUFFER = nn.Parameter(torch.tensor(2.0)), torch.tensor(2.0)
 
 
 def traced(f):
-    formula = (f if isinstance(f, nonlin.Activation) else activation(f))._formula
-    return formula.variant(formula.usual_selectors()).op.outputs
+    return op_of(f if isinstance(f, nonlin.Activation) else activation(f)).outputs
 
 
 @pytest.mark.parametrize(

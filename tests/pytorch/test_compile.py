@@ -14,10 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import nonlin
 from nonlin import math as m
 
-
-@pytest.fixture(autouse=True)
-def fresh_dynamo():
-    torch.compiler.reset()
+pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
 
 def traced(f, **options):

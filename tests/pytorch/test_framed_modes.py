@@ -22,19 +22,14 @@ from torch.utils.checkpoint import checkpoint
 import nonlin
 import nonlin.torch as nt
 
+pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 long = pytest.mark.long
 EACH = [pytest.param(pair, marks=() if pair.name == "group_silu" else long, id=pair.name) for pair in FRAMED]
 BACKENDS = ["aot_eager", pytest.param("eager", marks=long), pytest.param("inductor", marks=[long, needs_inductor])]
 
 
-@pytest.fixture(autouse=True)
-def fresh():
-    torch.compiler.reset()
-    torch.manual_seed(0)
-
-
-def block_inputs(dtype=torch.float32):
-    return torch.randn(16, 64, dtype=dtype), torch.randn(16, 64, dtype=dtype), torch.randn(64), torch.randn(64)
+def block_inputs():
+    return torch.randn(16, 64), torch.randn(16, 64), torch.randn(64), torch.randn(64)
 
 
 def seeded(f, *args):

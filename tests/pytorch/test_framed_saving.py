@@ -32,9 +32,9 @@ BLOCKS = {
 FORMULAS = {name: nonlin.activation(inputs=2, name=name)(f) for name, (f, *_) in BLOCKS.items()}
 
 
-def arguments(dtype=torch.float32, weights=torch.float32, device="cpu", rows=ROWS):
+def arguments(dtype=torch.float32, weights=torch.float32, device="cpu"):
     torch.manual_seed(0)
-    data = [torch.randn(rows, *ROW, dtype=dtype, device=device, requires_grad=True) for _ in range(2)]
+    data = [torch.randn(ROWS, *ROW, dtype=dtype, device=device, requires_grad=True) for _ in range(2)]
     return data + [torch.nn.Parameter(torch.randn(ROW, dtype=weights, device=device)) for _ in range(2)]
 
 

@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 import torch
 import torch.nn.functional as F
+from support.internals import op_of
 from support.torch_cases import inputs, value_and_gradients
 from torch.testing import assert_close
 
@@ -124,7 +125,7 @@ def test_a_prepared_call_holds_no_tensor_and_goes_with_its_formula():
     f, (x, p) = nonlin.activation(lambda x, p: nonlin.relu(x * p)), inputs(requires_grad=True)
     for _ in range(2):
         twice(lambda x, p: f(x, p) ** 2, x, p)  # noqa: F821
-    tensor, op = weakref.ref(x), weakref.ref(f._formula.variant(f._formula.usual_selectors()).op)
+    tensor, op = weakref.ref(x), weakref.ref(op_of(f))
     del x
     assert tensor() is None
     del f

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from support.plain import FUSED, noise
 
-HALF, BRAIN, SINGLE, DOUBLE = torch.float16, torch.bfloat16, torch.float32, torch.float64
+HALF, BRAIN, SINGLE = torch.float16, torch.bfloat16, torch.float32
 
 
 class Eager:

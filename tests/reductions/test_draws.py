@@ -51,12 +51,6 @@ def next_seed(number):
     return seed
 
 
-@pytest.fixture
-def threads():
-    yield nonlin.set_num_threads
-    nonlin.set_num_threads(None)
-
-
 @pytest.mark.parametrize(("rounds", "line"), KNOWN_ANSWERS)
 def test_the_reference_gives_the_known_answers(rounds, line):
     words = [int(word, 16) for word in line.split()]

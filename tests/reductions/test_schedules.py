@@ -7,8 +7,6 @@ import torch
 from support.plain import assert_near, assert_same_derivatives, both, derivatives, noise
 from support.ulp import same_bits
 
-import nonlin
-
 # Each formula, and the shapes of its other arguments given that of x.
 FORMULAS = {
     "softmax": (lambda n, x: n.softmax(x, -1), lambda s: []),
@@ -40,11 +38,11 @@ def pair(name):
     return both(FORMULAS[name][0])
 
 
-def arguments(name, shape, channels_last, dtype=torch.float64):
+def arguments(name, shape, channels_last):
     def laid_out(x):
         return x.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last and x.shape == shape else x
 
-    return [laid_out(noise(each, k, dtype)) for k, each in enumerate([shape, *FORMULAS[name][1](shape)])]
+    return [laid_out(noise(each, k, torch.float64)) for k, each in enumerate([shape, *FORMULAS[name][1](shape)])]
 
 
 def cases():
@@ -52,12 +50,6 @@ def cases():
         for shape in ROWS + IMAGES:
             marks = () if (name, shape) in QUICK else pytest.mark.long
             yield pytest.param(name, shape, marks=marks, id=f"{name} {shape}")
-
-
-@pytest.fixture
-def threads():
-    yield nonlin.set_num_threads
-    nonlin.set_num_threads(None)
 
 
 @pytest.mark.parametrize(("name", "shape"), [*cases()])

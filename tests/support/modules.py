@@ -7,6 +7,7 @@ import transformers as hf
 from torch import nn
 
 import nonlin.torch
+from support import compiling
 
 _LANGUAGE = {
     "vocab_size": 32,
@@ -109,16 +110,7 @@ def kernels_in(y):
 
 def saved_bytes(module, run):
     """Of the distinct storages that autograd keeps while `run` runs, the module's parameters aside."""
-    storages = {}
-
-    def pack(tensor):
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-        return tensor.detach()
-
-    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-        run()
-    weights = {each.untyped_storage().data_ptr() for each in module.parameters()}
-    return sum(storage.nbytes() for address, storage in storages.items() if address not in weights)
+    return compiling.saved_bytes(run, weights=module.parameters())[1]
 
 
 def assert_same(module, twin, x, **tolerances):

@@ -101,17 +101,17 @@ def expected_gradients(pair, g, *args):
     return found
 
 
-def assert_gradients(pair, g, args, gradients, tolerance=2e-6):
+def assert_gradients(pair, g, args, gradients):
     """A gradient of None is 0."""
     for gradient, (direction, slope) in zip(gradients, expected_gradients(pair, g, *args), strict=True):
         terms = direction * (0 if gradient is None else np.float64(gradient))
         assert gradient is None or gradient.shape == direction.shape
-        assert abs(terms.sum() - slope) <= tolerance * (np.abs(terms).sum() + 1), (pair.name, terms.sum(), slope)
+        assert abs(terms.sum() - slope) <= 2e-6 * (np.abs(terms).sum() + 1), (pair.name, terms.sum(), slope)
 
 
-def far_from_zero(dtype=np.float32):
+def far_from_zero():
     """Rows whose mean is 10⁴ times their deviation, and their layer_norm."""
-    x = (1e4 + np.random.default_rng(0).normal(size=(4, 1000))).astype(dtype)
+    x = (1e4 + np.random.default_rng(0).normal(size=(4, 1000))).astype(np.float32)
     return x, _standard(np, np.float64(x), 1)
 
 
