@@ -113,7 +113,8 @@ def _routed(loops: Loops, compute: DType, *, packed: bool, panels: bool) -> Rout
     reads = [_read(access, loops.sizes, packed, panels) for access in loops.reads]
     writes = [_write(access, loops.sizes, packed, panels, compute) for access in loops.writes]
     routes, ports = tuple(each for each, _ in reads + writes), [port for _, port in writes]
-    is_narrow = loops.sizes[-1] in _NARROW_ROWS and not any(each.summed for each in routes)
+    # A narrow tile is one more kernel to compile, so only rows that would otherwise be packed get it.
+    is_narrow = loops.sizes[-1] in _NARROW_ROWS and _packs_rows(loops) and not any(each.summed for each in routes)
     tile = has_rows(routes, len(loops.sizes), packed) * (_NARROW_TILE if is_narrow else _TILE)
     if compute is dtypes.FLOAT32 and tile and loops.sizes[-1] <= WIDEST_TALLY:
         columns = [k for k, each in enumerate(loops.writes) if each.rough and each.strides[-1] and not each.strides[-2]]
