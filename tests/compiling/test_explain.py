@@ -94,3 +94,13 @@ def test_it_does_not_use_up_the_limit_on_recompiling():
     if "isolate_recompiles" not in inspect.signature(torch.compile).parameters:
         pytest.skip("this PyTorch counts all compilations together")
     assert [len(each.fused) for each in found] == [1] * 10
+
+
+def test_a_place_is_a_line_of_the_users_or_else_a_modules_name(x):
+    def normalized(x):
+        return F.silu(F.rms_norm(x, (32,)))
+
+    (stretch,) = nonlin.torch.explain(normalized, big := x.repeat(8, 1, 1, 1)).fused
+    assert set(stretch.places) == {f"{__file__}:{normalized.__code__.co_firstlineno + 1}"}
+    text = str(nonlin.torch.explain(nn.Sequential(nn.Conv2d(3, 8, 1), nn.BatchNorm2d(8), nn.SiLU()), big))
+    assert "module:1,2" in text

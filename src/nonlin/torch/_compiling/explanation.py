@@ -12,7 +12,7 @@ from typing import NamedTuple
 class Stretch(NamedTuple):
     calls: tuple[str, ...]  # that one kernel stands for
     shape: tuple[int, ...]
-    places: tuple[str, ...]  # "file:line", of each call
+    places: tuple[str, ...]  # of each call: "file:line", or "module:name" where it has no line
 
 
 class Call(NamedTuple):
