@@ -334,7 +334,7 @@ def softplus(u: Real, *, times: Real = 1) -> Expr:
     slopes: list[tuple[Real, Real]] = [(u, _p.surrogate(where(u < 0, tail, a - tail), _p.gate(a, u)))]
     if a.op != "const":
         slopes.append((a, softplus(u)))
-    return _p.declared(_p.stop(excess if is_tail else where(u <= 0, 0, a * u) + excess), *slopes)
+    return _p.sloped(excess if is_tail else where(u <= 0, 0, a * u) + excess, *slopes)
 
 
 @_lifted
@@ -523,9 +523,7 @@ def require(condition: Expr | bool, message: str) -> None:
 
 def halves(x: Expr, dim: int = -1) -> tuple[Expr, Expr]:
     """The first and second half of the argument `x` along an axis. Their gradients are packed into one array."""
-    if isinstance(dim, tuple | list):
-        raise _FormulaError(f"dim must be an integer, got {dim!r}")
-    return _p.halves(_real(x), dim)
+    return _p.halves(_real(x), _reductions.integer(dim, "dim must be an integer", dim))
 
 
 def uniform(low: Real, high: Real) -> Expr:

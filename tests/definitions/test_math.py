@@ -482,3 +482,12 @@ def test_importing_everything_leaves_the_built_in_sum():
     scope = {}
     exec("from nonlin.math import *\ntotal = sum([1, 2, 3])", scope)
     assert scope["total"] == 6
+
+
+@pytest.mark.parametrize("dim", [1.0, "a", None, (1,)])
+def test_a_bad_axis_of_halves_is_refused_and_spoils_no_other_formula(dim):
+    x = np.arange(4.0).reshape(1, 4)
+    bad, good = nonlin.activation(lambda x: m.halves(x, dim)[0]), nonlin.activation(lambda x: m.halves(x, 1)[0])
+    with pytest.raises(TypeError, match="dim must be an integer"):
+        bad(x)
+    assert good(x).tolist() == [[0, 1]]

@@ -20,6 +20,7 @@ import nonlin.torch as nt
 from nonlin._backends.cpu import jit
 from nonlin._frontends.torch import private
 from nonlin.torch._patching.deferring import Run
+from nonlin.torch._recompute import SEES_MODES_AND_HOOKS
 
 pytestmark = pytest.mark.usefixtures("any_size")
 X = 2 * torch.randn(8, 8, generator=torch.Generator().manual_seed(0))
@@ -238,7 +239,7 @@ def test_a_hook_can_change_an_inlined_childs_result(hook, outer):
         assert_same(module, twin, X, **CLOSE)
 
 
-@pytest.mark.skipif(not (private.modes and private.saving.hooks), reason="the fallback refuses them")
+@pytest.mark.skipif(not SEES_MODES_AND_HOOKS, reason="the fallback refuses them")
 def test_hooks_that_round_what_is_saved():
     twin, _ = patched_copy(module := nn.ReLU6())
     with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.half, torch.Tensor.float):

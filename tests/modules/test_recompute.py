@@ -10,11 +10,9 @@ from torch.utils.checkpoint import checkpoint
 
 import nonlin
 import nonlin.torch as nt
-from nonlin._frontends.torch import private
+from nonlin.torch._recompute import SEES_MODES_AND_HOOKS
 
-needs_chains = pytest.mark.skipif(
-    not (private.modes and private.saving.hooks), reason="the fallback has its hooks on throughout"
-)
+needs_chains = pytest.mark.skipif(not SEES_MODES_AND_HOOKS, reason="the fallback has its hooks on throughout")
 pytestmark = pytest.mark.usefixtures("any_size")
 
 

@@ -10,7 +10,7 @@ from nonlin._definition.effects import with_updates
 from nonlin._definition.formula import MISSING, RUNTIME, Formula, Variant
 from nonlin._definition.inlining import marked_for_channels
 from nonlin._ir.expr import Expr, label
-from nonlin._ir.primitives import CHANNELS
+from nonlin._ir.primitives import is_along_channels
 from nonlin._ir.reductions import ONWARD
 from nonlin._ir.walk import inputs_of, topological
 from nonlin._kernels.framing import Seeding, framed, is_shape_aware
@@ -71,7 +71,7 @@ def _demanded(op: Op, bulk: Shape) -> dict[Expr, Shape]:
         if expr.op == "shaped" and expr.attr[2]:
             shape = tuple(size or bulk[k] for k, size in enumerate(expr.attr[1], -len(expr.attr[1])))
             found |= dict.fromkeys(inputs_of(expr.args[:1]), shape)
-        elif expr.op == "per_channel" or (expr.op == "surrogate" and expr.attr == CHANNELS):
+        elif expr.op == "per_channel" or is_along_channels(expr):
             found |= dict.fromkeys(inputs_of(expr.args[:1]), bulk[1:2])
     return found
 

@@ -25,7 +25,7 @@ def knows_shapes(roots: Iterable[Expr]) -> bool:
     return any(expr.op in SHAPE_AWARE for expr in topological(roots))
 
 
-def _whole(value: Any, wanted: str, given: Any) -> int:
+def integer(value: Any, wanted: str, given: Any) -> int:
     if isinstance(value, Expr):
         raise FormulaError(f"{wanted}, got an argument of the formula: name that dim, or list it in static=")
     if isinstance(value, bool) or not hasattr(value, "__index__"):
@@ -38,20 +38,20 @@ def axes(dim: Any) -> tuple[int | str, ...]:
     given = [*dim] if isinstance(dim, tuple | list) else [dim]
     onward = len(given) > 1 and given[-1] is ...
     wanted = "dim must be an integer or a tuple of them"
-    return *(_whole(each, wanted, dim) for each in given[: len(given) - onward] or [dim]), *[ONWARD] * onward
+    return *(integer(each, wanted, dim) for each in given[: len(given) - onward] or [dim]), *[ONWARD] * onward
 
 
 def sizes(shape: Any, name: str) -> tuple[int | None, ...]:
     given = shape if isinstance(shape, tuple | list) else [shape]
     wanted = f"{name} must be an integer or a tuple of them"
-    return tuple(None if each is ANY_SIZE else _whole(each, wanted, shape) for each in given or [shape])
+    return tuple(None if each is ANY_SIZE else integer(each, wanted, shape) for each in given or [shape])
 
 
 def reduced(op: str, x: Real, dim: Dims, groups: Any = None) -> Expr:
     """The "sum", the "amax" or the "count" of the elements along some axes, the first of which may be in groups."""
     if (x := real(x)).op == "const":
         raise FormulaError(f"a constant has no axes to reduce, got {x.attr}")
-    count = None if groups is None else _whole(groups, "the number of groups must be an integer", groups)
+    count = None if groups is None else integer(groups, "the number of groups must be an integer", groups)
     return node(op, (x,), (axes(dim), count))
 
 
@@ -62,7 +62,7 @@ def squeezed(x: Real, dim: Dims) -> Expr:
 
 def unsqueezed(x: Real, dim: int) -> Expr:
     """With a new axis of size 1, which is this one of the result's."""
-    return node("unsqueezed", (real(x),), (_whole(dim, "dim must be an integer", dim),))
+    return node("unsqueezed", (real(x),), (integer(dim, "dim must be an integer", dim),))
 
 
 def broadcast(x: Expr, *models: Expr) -> Expr:

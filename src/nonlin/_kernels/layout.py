@@ -77,7 +77,7 @@ def dense(dtype: DType, shape: Shape, order: Sequence[int]) -> Operand:
     return Operand(dtype, shape, tuple(strides))
 
 
-def _resized(shape: Shape, axis: int, size: int) -> Shape:
+def resized(shape: Shape, axis: int, size: int) -> Shape:
     return tuple(size if k == axis % len(shape) else each for k, each in enumerate(shape))
 
 
@@ -88,7 +88,7 @@ def _piece_shape(op: Op, position: int, shape: Shape) -> Shape:
         return shape
     if not -len(shape) <= axis < len(shape) or shape[axis] % 2:
         raise ValueError(f"{op.name}: {op.names[position]} must have an even size along axis {axis}, got shape {shape}")
-    return _resized(shape, axis, shape[axis] // 2)
+    return resized(shape, axis, shape[axis] // 2)
 
 
 def broadcast_shape(op: Op, shapes: Sequence[Shape]) -> Shape:
@@ -157,7 +157,7 @@ def _spread(operand: Operand, rank: int) -> Shape:
 def _accesses(source: int, operand: Operand, axis: int | None, shape: Shape) -> list[Access]:
     if axis is None:
         return [Access(source, operand.dtype, 0, _spread(operand, len(shape)))]
-    half = operand._replace(shape=_resized(operand.shape, axis, operand.shape[axis] // 2))
+    half = operand._replace(shape=resized(operand.shape, axis, operand.shape[axis] // 2))
     offsets = (0, half.shape[axis] * half.strides[axis])
     return [Access(source, operand.dtype, offset, _spread(half, len(shape))) for offset in offsets]
 
@@ -198,7 +198,7 @@ def results_of(op: Op, operands: Sequence[Operand]) -> list[Operand]:
             full = model.shape
         elif axis is not None:
             axis = axis if axis < 0 else axis - len(lead.shape)
-            full = _resized(full, axis, 2 * full[axis])
+            full = resized(full, axis, 2 * full[axis])
         own = (op.own_type(index) or dtype) if like is None else output_type(op, dtype, operands[like].dtype)
         results.append(_like(model, own, full))
     return results

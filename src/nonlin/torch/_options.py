@@ -7,8 +7,9 @@ from torch import Tensor, nn
 
 from nonlin._definition import Activation
 from nonlin._kernels.dtypes import PRECISIONS
+from nonlin._kernels.saving import PRESETS
 
-_ACCEPTED = {"precision": (None, *PRECISIONS), "save": (None, "input", "output", "mask")}
+_ACCEPTED = {"precision": (None, *PRECISIONS), "save": (None, *PRESETS)}
 
 
 class WithOptions(nn.Module):

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.autograd.forward_ad import unpack_dual
 
 from nonlin._frontends.base import Frontend, Function, Site, keeps_integers, led_by_floats
 from nonlin._frontends.shortcuts import Lines, answer, listed
@@ -203,10 +204,11 @@ def _apart_from_x(site: Site, values: Sequence[Any]) -> list[Any]:
 
 
 def _holds_a_gradient(value: Any) -> bool:
-    """Whether a nested list has a tensor whose gradient a copy of the list would lose."""
-    if not isinstance(value, list | tuple) or {float, int}.issuperset(map(type, value)):
-        return False
-    return bool(needing_grad(value)) or any(map(_holds_a_gradient, value))
+    """Whether a nested list has a tensor whose gradient or tangent a copy of the list would lose."""
+    if isinstance(value, Tensor):
+        return bool(needing_grad([value])) or (may_have_tangents() and unpack_dual(value).tangent is not None)
+    is_mixed = isinstance(value, list | tuple) and not {float, int}.issuperset(map(type, value))
+    return is_mixed and any(map(_holds_a_gradient, value))
 
 
 class TorchFrontend(Frontend):

@@ -35,17 +35,13 @@ def _is_concrete(shapes: Sequence[Shape]) -> bool:
     return all(type(size) is int for shape in shapes for size in shape)
 
 
-def _resized(shape: Shape, axis: int, size: Any) -> Shape:
-    return tuple(size if k == axis % len(shape) else each for k, each in enumerate(shape))
-
-
 def _piece(op: Op, position: int, shape: Shape) -> Shape:
     axis = op.axes[position]
     if axis is None:
         return shape
     message = f"{op.name}: {op.names[position]} must have an even size along axis {axis}"
     private.require_of_sizes()(-len(shape) <= axis < len(shape) and shape[axis] % 2 == 0, lambda: message)
-    return _resized(shape, axis, shape[axis] // 2)
+    return layout.resized(shape, axis, shape[axis] // 2)
 
 
 def broadcast_shape(op: Op, args: Sequence[Any]) -> Shape:
@@ -86,7 +82,7 @@ def result_shape(op: Op, index: int, args: Sequence[Any], whole: Shape) -> Shape
     if axis is None:
         return whole
     axis = axis if axis < 0 else axis - len(shape_of(args[0]))
-    return _resized(whole, axis, 2 * whole[axis])
+    return layout.resized(whole, axis, 2 * whole[axis])
 
 
 def axis_order(model: Operand, rank: int) -> list[int]:
