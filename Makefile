@@ -24,9 +24,10 @@ JAX_TESTS := tests/frontends/test_jax.py
 
 .PHONY: demo test lint bench stress test-architectures test-arm test-packaging test-tensorflow test-versions test-version-ends gpu-check generate clean
 
-demo: $(READY)
+demo: .venv/.demo-ready
 	$(BIN)/python examples/train_digits.py
-	$(BIN)/nonlin bench relu elu softplus scaled_softplus silu mish --sizes 2^20 --peers pytorch --rounds 3
+	$(BIN)/nonlin bench relu gelu silu mish rms_norm group_norm_silu dropout --sizes 2^20 --modes forward+backward \
+		--peers pytorch --rounds 3
 
 test: $(READY)
 	$(call parallel,.venv)
@@ -41,7 +42,7 @@ bench: $(READY)
 	$(BIN)/nonlin bench
 
 stress: $(READY)
-	$(BIN)/pytest -q -m long
+	$(call parallel,.venv) -m long
 
 test-architectures: $(READY)
 	$(call parallel,.venv) -m "" tests/compiling/test_architectures.py
@@ -75,11 +76,17 @@ gpu-check: $(READY)
 generate: $(READY)
 	$(BIN)/python tools/generate_stubs.py
 	$(BIN)/python tools/generate_catalog.py
+	$(BIN)/python tools/report_performance.py
 
 clean:
 	rm -rf .venv .venv-tensorflow .venv-torch-*
 
-$(READY): pyproject.toml requirements-dev.txt
+.venv/.demo-ready: pyproject.toml requirements-demo.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -r requirements-demo.txt -e .
+	touch $@
+
+$(READY): pyproject.toml requirements-demo.txt requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -r requirements-dev.txt -e .
 	touch $@
