@@ -16,6 +16,7 @@ from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.models.t5.modeling_t5 import T5LayerNorm
 
+import nonlin
 import nonlin.torch as nt
 
 pytestmark = pytest.mark.usefixtures("any_size")
@@ -295,3 +296,30 @@ def test_an_error_names_the_modules_line():
     with pytest.raises(AttributeError, match="missing") as caught:
         twin(X)
     assert __file__ in caught.value.__notes__[0]
+
+
+def test_dropout_is_nonlins_within_a_module_that_is_fused_too():
+    model, x = nn.Sequential(nn.LayerNorm(8), nn.SiLU(), nn.Dropout(0.25)), X.repeat(50, 1, 1)
+    twin, _ = patched_copy(model, dropout=True)
+    torch.manual_seed(0)
+    y = twin(x)
+    torch.manual_seed(0)
+    assert torch.equal(y != 0, nonlin.dropout(model[:2](x), 0.25) != 0)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [lambda x: F.dropout(x, 0.5), lambda x: F.alpha_dropout(x, 0.5, True), torch.rand_like, lambda x: torch.rand(8)],
+)
+def test_a_child_draws_once(draw):
+    """Its code is begun within its parent's call, and begun again if it turns out to do more than compute."""
+
+    def forward(self, x):
+        h = F.silu(x * draw(x)) * self.alpha
+        return h.clone().mul_(2).index_fill_(-1, torch.tensor([0]), 1.0)
+
+    model = nn.Sequential(nn.LayerNorm(8), nn.SiLU(), leaf(forward))
+    before = torch.get_rng_state()
+    twin, _ = patched_copy(model)
+    assert torch.equal(torch.get_rng_state(), before)
+    assert_same(model, twin, X, rtol=1e-4, atol=1e-4)

@@ -45,6 +45,7 @@ _IN_PYTHON = frozenset({
 # What Dynamo makes of a tensor's T, mT, H and mH from PyTorch 2.14 on.
 _PROPERTIES = frozenset(getattr(torch.ops.aten, name) for name in ("numpy_T", "mT", "matrix_H", "mH"))
 _OBSERVERS = frozenset({"fused_moving_avg_obs_fake_quant"})  # they write, though their names do not say so
+_DRAWING = "dropout|gumbel|attention|fractional"  # in Python, where nothing is tagged
 _OPERATORS = frozenset(
     getattr(operator, name)
     for name in "abs add and_ eq floordiv ge getitem gt invert le lt matmul mod mul ne neg not_ or_ pos pow sub "  # noqa: SIM905
@@ -166,6 +167,14 @@ def only_computes(called: Any) -> bool:
         return False
     overloads = _overloads(called.__name__) or _overloads(found[1])
     return found[1] in _IN_PYTHON or (bool(overloads) and found[1] not in _OBSERVERS)
+
+
+@cache
+def may_draw(called: Any) -> bool:
+    """Whether one of PyTorch's functions may move a random number generator."""
+    name = called.__name__ if (found := home(called)) is None else found[1]
+    tags = [tag for overload in _overloads(name) for tag in overload.tags]
+    return torch.Tag.nondeterministic_seeded in tags or bool(re.search(_DRAWING, name))
 
 
 @cache

@@ -54,7 +54,12 @@ def is_pure(function: Any, args: Any, kwargs: Keywords) -> bool:
         return function in _PURE
     at = nodes.inplace_at(function)
     is_in_place = kwargs.get("inplace") or (at is not None and len(args) > at and args[at])
-    return not (is_in_place or "out" in kwargs or _WRITING.search(function.__name__))
+    draws = nodes.may_draw(function) and not (function is nn.functional.dropout and _is_idle(*args, **kwargs))
+    return not (is_in_place or draws or "out" in kwargs or _WRITING.search(function.__name__))
+
+
+def _is_idle(input: Any = None, p: Any = 0.5, training: Any = True, *_: Any, **__: Any) -> bool:
+    return training is False or (type(p) in (int, float) and p == 0)
 
 
 def is_stored(owner: Any, name: str) -> bool:
