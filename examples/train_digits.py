@@ -90,8 +90,9 @@ def compare(epochs: int = EPOCHS, dropout: float = 0.1) -> dict[str, dict[str, f
     """The runs start from the same weights and take turns on each batch, so a busy machine slows them all."""
     images, test_images, labels, test_labels = digits()
     runs, steps = {way: Run(way, dropout) for way in WAYS}, len(images) // BATCH
+    order = torch.Generator().manual_seed(0)
     for _ in range(epochs):
-        for batch in torch.randperm(len(images)).split(BATCH)[:steps]:
+        for batch in torch.randperm(len(images), generator=order).split(BATCH)[:steps]:
             for run in runs.values():
                 run.step(images[batch], labels[batch])
     return {
@@ -108,7 +109,7 @@ def compare(epochs: int = EPOCHS, dropout: float = 0.1) -> dict[str, dict[str, f
 
 def main() -> None:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
-    print(f"Training on handwritten digits, {EPOCHS} epochs each way. nonlin draws its own dropout masks.\n", flush=True)
+    print(f"Training on handwritten digits, {EPOCHS} epochs each way. nonlin has its own dropout masks.\n", flush=True)
     results = compare()
     eager = results["eager"]
     rows: dict[str, Callable[[dict[str, float]], str]] = {
