@@ -2,6 +2,8 @@
 
 Every value gets the shape that it would have as an array. Axes that broadcast against each other become one loop.
 The result depends only on ranks and on which sizes are 1, so calls that differ in other sizes get the same op.
+The memory order in which elements take their draws is part of the op, so the backward pass draws the same numbers
+whatever becomes of its tensors' layouts.
 """
 
 from __future__ import annotations

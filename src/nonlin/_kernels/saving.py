@@ -2,7 +2,7 @@
 
 A cut holds inputs, conditions as masks of one bit an element, and intermediate values. The forward kernel writes the
 last two as further outputs. An intermediate value is differentiable as any output is, and the cut determines its slopes
-too, so derivatives of every order follow.
+too, so derivatives of every order follow. Of equal cuts the inputs win, since they cost no writing.
 
 With a frame masks are booleans. A formula with reductions keeps its sums, in float64, and writes out nothing large but
 what it rounds itself: a norm's inputs are mostly held by its neighbours anyway, as a residual is.

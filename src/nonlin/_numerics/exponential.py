@@ -1,7 +1,8 @@
 """exp and expm1, within about 1 and 2 ULP.
 
 eᵘ = 2ⁿ·eʳ, with n = round(u/ln 2) and eʳ from a polynomial. In the far tails 2ⁿ is not a normal number, so it is split
-into two powers of two, and the second goes to the factor that multiplies the exponential.
+into two powers of two, and the second goes to the factor that multiplies the exponential. A constant factor in u goes
+into the reduction's own constants, so it costs no operation and no rounding.
 """
 
 from dataclasses import dataclass

@@ -1,7 +1,8 @@
 """Rewrite an expression into operations that IEEE 754 defines exactly.
 
 How a node is lowered depends on that node and the precision alone, never on what else the kernel computes, so a
-quantity has the same bits in every kernel that contains it. Only tanh is cheaper as an output than inside a formula.
+quantity has the same bits in every kernel that contains it. Only tanh is cheaper as an output than inside a formula,
+where it has to survive being subtracted from 1.
 """
 
 from collections.abc import Callable, Sequence

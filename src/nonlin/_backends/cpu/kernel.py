@@ -6,6 +6,8 @@ The main loop does a tile of several vectors at a time with the program's usual 
 and whatever is left after the last whole tile, go one vector at a time through the general form, which gives the same
 bits. The last, partial vector differs only in its loads and stores. A very long program has no tiles.
 
+A tile is separate vectors of the native width, not one wide one, which leaves no wide condition for AVX2 to split.
+
 A kernel with rows is `kernel(slots, 0, length, strides, rows)`, and moves each slot by its stride for the next row.
 """
 

@@ -102,6 +102,10 @@ def processor() -> str:
     return platform.processor() or platform.machine()
 
 
+def host() -> str:
+    return f"{processor()} ({f'{jit.host().cpu}, {jit.host().name}' if can_compile() else 'portable backend'})"
+
+
 def _prepare_gpu(device: str, sizes: Sequence[int]) -> str:
     torch = optional("torch", "torch", "bench --device")
     if device.partition(":")[0] != "cuda" or not torch.cuda.is_available():
@@ -122,10 +126,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     sizes = args.sizes or ([2**26] if not on_cpu else [2**21] if only_layers else [2**10, 2**16, 2**20, 2**24])
     dtypes = args.dtype or (["float32", "bfloat16"] if only_layers else ["float32"])
     modes = args.modes or (MODES[1:] if only_layers else MODES)
-    if on_cpu:
-        hardware = f"{processor()} ({f'{jit.host().cpu}, {jit.host().name}' if can_compile() else 'portable backend'})"
-    else:
-        hardware = _prepare_gpu(args.device, sizes)
+    hardware = host() if on_cpu else _prepare_gpu(args.device, sizes)
     peers, threads = _peers(args, only_layers), args.threads or nonlin.get_num_threads()
     on_tensors = not on_cpu or "pytorch" in peers or "compile" in peers
     if MODES[1] in modes and any(each.is_random for each in layers):  # only autograd differentiates a draw

@@ -1,4 +1,7 @@
-"""Autograd, in both directions. A derivative is itself an op, so it is differentiable in the same way, to any order."""
+"""Autograd, in both directions. A derivative is itself an op, so it is differentiable in the same way, to any order.
+
+The kernel runs inside the Function's forward, so that the profiler books it under the activation's name.
+"""
 
 from __future__ import annotations
 
