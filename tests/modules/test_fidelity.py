@@ -170,6 +170,10 @@ WATCHERS = {
 }
 
 
+def around(self, x):
+    return self.out(F.silu(self.act(F.silu(self.a(x)))) * x)
+
+
 def normed(act):
     module = mlp(lambda self, x: self.out(self.act(self.norm(self.a(x)))), act)
     module.norm = nn.BatchNorm1d(8, momentum=0.0)
@@ -183,6 +187,11 @@ MODULES = {
     "formula": lambda: mlp(lambda self, x: self.out(self.act(self.a(x) + 1) * self.b(x)), leaf(learned_swish)),
     "norm first": lambda: normed(nn.ReLU(inplace=True)),
     "batch norm": lambda: mlp(lambda self, x: self.out(F.gelu(self.act(self.a(x)))), nn.BatchNorm1d(8)),
+    "idle child": lambda: mlp(around, leaf(lambda self, x: F.silu(x) if x.shape[0] < 2 else x)),
+    "idle calls": lambda: mlp(around, leaf(lambda self, x: F.dropout(x.tanh().float(), 0.0).sin())),
+    "idle call": lambda: mlp(lambda self, x: self.out(self.act(F.silu(self.a(x)).to(x.dtype)) * x)),
+    "given up": lambda: mlp(around, leaf(lambda self, x: F.elu(x, inplace=True).flip(0))),
+    "overwritten": lambda: mlp(around, leaf(lambda self, x: F.leaky_relu(x, 0.5, inplace=True).sin())),
 }
 
 

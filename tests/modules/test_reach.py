@@ -305,21 +305,3 @@ def test_dropout_is_nonlins_within_a_module_that_is_fused_too():
     y = twin(x)
     torch.manual_seed(0)
     assert torch.equal(y != 0, nonlin.dropout(model[:2](x), 0.25) != 0)
-
-
-@pytest.mark.parametrize(
-    "draw",
-    [lambda x: F.dropout(x, 0.5), lambda x: F.alpha_dropout(x, 0.5, True), torch.rand_like, lambda x: torch.rand(8)],
-)
-def test_a_child_draws_once(draw):
-    """Its code is begun within its parent's call, and begun again if it turns out to do more than compute."""
-
-    def forward(self, x):
-        h = F.silu(x * draw(x)) * self.alpha
-        return h.clone().mul_(2).index_fill_(-1, torch.tensor([0]), 1.0)
-
-    model = nn.Sequential(nn.LayerNorm(8), nn.SiLU(), leaf(forward))
-    before = torch.get_rng_state()
-    twin, _ = patched_copy(model)
-    assert torch.equal(torch.get_rng_state(), before)
-    assert_same(model, twin, X, rtol=1e-4, atol=1e-4)

@@ -44,7 +44,11 @@ _IN_PYTHON = frozenset({
 })  # fmt: skip
 # What Dynamo makes of a tensor's T, mT, H and mH from PyTorch 2.14 on.
 _PROPERTIES = frozenset(getattr(torch.ops.aten, name) for name in ("numpy_T", "mT", "matrix_H", "mH"))
-_OBSERVERS = frozenset({"fused_moving_avg_obs_fake_quant"})  # they write, though their names do not say so
+# Operators of ATen with effects, though their names do not say so.
+_WITH_EFFECTS = frozenset({
+    "backward", "fused_moving_avg_obs_fake_quant", "manual_seed", "record_stream", "retain_grad", "save", "seed",
+    "set_grad_enabled", "wait",
+})  # fmt: skip
 _DRAWING = "dropout|gumbel|attention|fractional"  # in Python, where nothing is tagged
 _OPERATORS = frozenset(
     getattr(operator, name)
@@ -160,13 +164,13 @@ def home(called: Any) -> tuple[Any, str] | None:
 
 @cache
 def only_computes(called: Any) -> bool:
-    """An operator that writes has a name that ends in an underscore. Others that have effects give no tensor."""
+    """An operator that writes has a name that ends in an underscore."""
     if called in _OPERATORS or getattr(called, "__module__", None) == math.__name__:
         return True
     if (found := home(called)) is None or found[1].startswith("_") or found[1].endswith("_"):
         return False
     overloads = _overloads(called.__name__) or _overloads(found[1])
-    return found[1] in _IN_PYTHON or (bool(overloads) and found[1] not in _OBSERVERS)
+    return found[1] in _IN_PYTHON or (bool(overloads) and found[1] not in _WITH_EFFECTS)
 
 
 @cache

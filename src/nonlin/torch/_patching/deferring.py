@@ -2,12 +2,16 @@
 
 Only a call of the operation table is put off, until its result is needed or something runs that is not understood.
 By then the calls that follow it have joined it, and one kernel does them all.
+
+A child's code is inlined on trial, and the child is called after all if it does more than that. So a trial must leave
+no trace: it runs no kernel, touches no large tensor, and shows nothing to a hook or a mode.
 """
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -25,7 +29,7 @@ from nonlin.torch._patching import state, understood
 from nonlin.torch._patching.bytecode import NULL, Code
 from nonlin.torch._patching.fusing import Waiting, chain_to, is_large
 from nonlin.torch._patching.interpreting import Keywords
-from nonlin.torch._patching.launching import Launcher, is_saving_watched, unseen
+from nonlin.torch._patching.launching import Launcher, hidden, is_saving_watched, unseen
 from nonlin.torch._patching.probing import Form, form_of, is_in_table, probed
 
 _MOST_NUMBERS = 4  # choices of floats at one call that are compiled in; further ones are passed to a general kernel
@@ -61,11 +65,18 @@ class Run(Launcher):
         finally:
             self._shield.close()
 
+    def _is_trial(self) -> bool:
+        return self._child is _PURE or self._is_rehearsal
+
     def _is_careful(self) -> bool:
-        return self._is_waiting or self._child is _PURE or self._is_rehearsal
+        return self._is_waiting or self._is_trial()
 
     def truth(self, value: Any) -> bool:
         return value if type(value) is bool else bool(self.call(bool, [value], {}))
+
+    def following(self, iterator: Any) -> Any:
+        """A loop's own iterator, unlike one that a module holds, may be advanced on trial."""
+        return next(iterator, NULL) if type(iterator) in understood.ITERATORS else super().following(iterator)
 
     def attribute(self, owner: Any, name: str) -> Any:
         if type(owner) is Waiting:
@@ -107,6 +118,10 @@ class Run(Launcher):
         if type(code := understood.code_of(function)) is Code and (frame := self.frame(function, code, args, kwargs)):
             del args, kwargs, given
             return self.run(frame)
+        if self._is_trial() and not understood.only_looks(function):
+            with unseen():
+                if any(map(is_large, given)):
+                    raise _NotInlined
         (function, *given) = self._real([function, *given])
         args, kwargs = given[: len(args)], dict(zip(kwargs, given[len(args) :], strict=True))
         if self._is_careful() and not understood.is_pure(function, args, kwargs):
@@ -126,9 +141,11 @@ class Run(Launcher):
                 return None
             modes = torch.is_grad_enabled(), torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
             call = probed((function, *_behind(function, given)), items, keywords, modes)
-        if call is None or (call.member is None and self._is_watched):
+        if call is None:
             return None
         if call.member is None:
+            if self._is_watched and not self._is_rehearsal:
+                self._shield.run(call, [*map(self._shield.seen, operands)])
             return operands[0]
         if call.writes and not self._is_spent(operands):
             if not call.result.requires_grad:
@@ -167,13 +184,14 @@ class Run(Launcher):
         with unseen():
             may_inline = self._defers and _may_inline(module, self._precision) and any(map(is_large, given))
         if may_inline:
-            if understood.is_batch_norm(module):
+            if is_norm := understood.is_batch_norm(module):
                 self._real(given)
                 self._settle(())
-            if not private.has_hooks(module):
+            is_seen = self._is_watched or any(type(each) is Waiting and each.seen is not None for each in given)
+            if not (private.has_hooks(module) or (is_seen and not is_norm)):
                 if (y := self._inlined(module, args, kwargs)) is not NULL:
                     return y
-            elif is_saving_watched() and (y := self._hooked(module, args, kwargs, given)) is not NULL:
+            elif is_saving_watched() and (y := self._shown(module, args, kwargs, given)) is not NULL:
                 return y
         given = self._real(given)
         for each in self._waiting(()):
@@ -191,14 +209,16 @@ class Run(Launcher):
         outer = self._child, self._is_rehearsal
         self._child, self._is_rehearsal = _BATCH_NORM if understood.is_batch_norm(module) else _PURE, is_rehearsal
         try:
-            return self.call(type(module).forward, [module, *args], kwargs)
+            with hidden() if is_rehearsal and self._is_watched else nullcontext():
+                y = self.call(type(module).forward, [module, *args], kwargs)
+            return NULL if type(y) is Waiting and _overwrites_on_the_way(y, [*args, *kwargs.values()]) else y
         except _NotInlined:
             return NULL
         finally:
             self._child, self._is_rehearsal = outer
 
-    def _hooked(self, module: nn.Module, args: Sequence[Any], kwargs: Keywords, given: Sequence[Any]) -> Any:
-        """The child is inlined as ever, and called as well."""
+    def _shown(self, module: nn.Module, args: Sequence[Any], kwargs: Keywords, given: Sequence[Any]) -> Any:
+        """For a hook or a mode: the child is inlined as ever, and called as well."""
         shield = self._shield
         if (y := self._inlined(module, args, kwargs, is_rehearsal=True)) is NULL:
             return NULL
@@ -208,8 +228,9 @@ class Run(Launcher):
         seen = shield.run(module, *map(shield.seen, args), **{name: shield.seen(x) for name, x in kwargs.items()})
         if any(before.get(name, NULL) is not each for name, each in vars(module).items()):
             y = self._inlined(module, args, kwargs, is_rehearsal=True)  # as a checkpoint's second run will find it
-        is_new = type(y) is Waiting and y.value is None and not any(y is each for each in given)
-        if not (is_new and type(seen) is Tensor and is_plain(seen)):
+        if any(y is each for each in given):
+            return y if seen is shield.seen(y) else seen
+        if not (type(y) is Waiting and y.value is None and type(seen) is Tensor and is_plain(seen)):
             return seen
         if form_of(seen)._replace(strides=()) != y.call.result._replace(strides=()):
             return seen
@@ -230,9 +251,19 @@ class Run(Launcher):
                 each.operands = [copies.get(id(x), x) for x in operands]
 
     def _settle(self, held: Sequence[Any]) -> None:
-        if self._child is _PURE or self._is_rehearsal:
+        if self._is_trial():
             raise _NotInlined
         super()._settle(held)
+
+    def _force(self, last: Waiting, held: Sequence[Any]) -> Tensor:
+        if last.value is None and self._is_trial():
+            raise _NotInlined
+        return super()._force(last, held)
+
+
+def _overwrites_on_the_way(y: Waiting, given: Sequence[Any]) -> bool:
+    """Once such a child has been called, the values within it could not be worked out from its arguments again."""
+    return any(each.call.writes and any(each.operands[0] is x for x in given) for each in chain_to(y).members[:-1])
 
 
 def _may_inline(module: nn.Module, precision: str) -> bool:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -17,6 +17,13 @@ from nonlin.torch._patching.watching import Shield
 from nonlin.torch._recipes import SHUT, Ledger
 
 unseen: Any = private.modes.unseen_by_functions if private.modes else nullcontext
+
+
+@contextmanager
+def hidden() -> Iterator[None]:
+    """From modes of both kinds."""
+    with unseen(), private.modes.unseen_by_dispatch() if private.modes else nullcontext():
+        yield
 
 
 class Launcher(Interpreter):
@@ -100,7 +107,7 @@ class Launcher(Interpreter):
         block = _recompute.keeper()
         ledger = block.ledger if block else Ledger()
         with block.around() if block else ledger:
-            with unseen(), private.modes.unseen_by_dispatch() if private.modes else nullcontext():
+            with hidden():
                 spared = found.updated | ({0} if last.call.writes and not found.is_kernel else set())
                 (unused,) = found.run(*(x.clone() if k in spared else x for k, x in enumerate(inputs)))
             y: Tensor = unused if unused is inputs[0] else self._shield.seen(last)

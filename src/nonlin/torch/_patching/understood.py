@@ -28,6 +28,7 @@ _PURE = frozenset({
     *bytecode.HELPERS, *filter(callable, vars(math).values()), np.sqrt, np.exp, np.log, abs, bool, float, format, int,
     isinstance, len, max, min, pow, tuple, list, range, operator.not_, operator.contains,
 })  # fmt: skip
+_LOOKING = Tensor.size, Tensor.dim, Tensor.numel, isinstance, len, *_TAKING_ANYTHING, *bytecode.HELPERS
 _ITERATED = frozenset({tuple, list, range, type({}.values())})
 ITERATORS = frozenset({type(iter(())), type(iter([])), type(iter(range(0))), type(iter({}.values()))})
 _WRITING = re.compile(r"(batch|instance)_norm|embedding")  # to running statistics, or under max_norm
@@ -46,8 +47,8 @@ def is_pure(function: Any, args: Any, kwargs: Keywords) -> bool:
         return False
     if type(function) is BuiltinFunctionType and function.__qualname__ == "dict.values":
         return True
-    if function is iter or function is next:
-        return type(args[0]) in (_ITERATED if function is iter else ITERATORS)
+    if function is iter:
+        return type(args[0]) in _ITERATED
     if function in _TAKING_ANYTHING or not all(map(is_inert, (*args, *kwargs.values()))):
         return function in _TAKING_ANYTHING
     if function in _PURE or not (is_genuine(function) and nodes.only_computes(function)):
@@ -62,16 +63,26 @@ def _is_idle(input: Any = None, p: Any = 0.5, training: Any = True, *_: Any, **_
     return training is False or (type(p) in (int, float) and p == 0)
 
 
+def only_looks(function: Any) -> bool:
+    """Whether it reads no element of a tensor, and makes no tensor."""
+    return any(function is each for each in _LOOKING)
+
+
 def is_stored(owner: Any, name: str) -> bool:
     """Whether reading this attribute runs no code of a user's."""
     kind: Any = type(owner)
     if isinstance(owner, nn.Module):
         is_usual = kind.__getattribute__ is object.__getattribute__ and kind.__getattr__ is _GETATTR
-        found = type(getattr(kind, name, None))
-        return is_usual and (found is FunctionType or not hasattr(found, "__get__"))
+        return is_usual and _is_inert_member(getattr(kind, name, None))
     if isinstance(owner, ModuleType):
         return name in vars(owner)
-    return kind in _INERT or kind is super
+    if kind is super:
+        return all(_is_inert_member(vars(each).get(name)) for each in getattr(owner.__self_class__, "__mro__", ()))
+    return kind in _INERT
+
+
+def _is_inert_member(found: Any) -> bool:
+    return type(found) is FunctionType or not hasattr(type(found), "__get__")
 
 
 def unbound(function: Any, args: Any, kwargs: Keywords) -> tuple[Any, Any, Keywords]:

@@ -33,7 +33,7 @@ def patch(model: nn.Module, *, recompute: bool = False, dropout: bool = False, p
 
     Each module's own code still runs at every call, and its element-wise calls and reductions are fused as they come.
     With `recompute`, the model's forward also runs under `nonlin.torch.recompute()`. With `dropout`, masks come from
-    nonlin's stream of random numbers, and take a bit an element. `precision` is that of the kernels, as in a call.
+    nonlin's stream of random numbers, and are drawn again in the backward pass. `precision` is as in a call.
     """
     _check("patch", model)
     chosen = {precision_of(precision, "patch")} - {"default"}
