@@ -284,3 +284,10 @@ class Ledger:
         key = id(origin := private.origin(y))
         _forget(self._recipes, key, None)
         self._recipes[key] = _Recipe(function, args, y, weakref.ref(origin, partial(_forget, self._recipes, key)))
+
+    def pass_on(self, old: Tensor, function: Callable[..., Tensor], args: Sequence[Any], y: Tensor) -> None:
+        """Where y takes the place of a tensor with a recipe, it gets one that counts as just as deep."""
+        if recipe := self.recomputed(old):
+            self.add(function, args, y)
+            if isinstance(own := self.recomputed(y), _Recipe):
+                own.depth = recipe.depth

@@ -5,6 +5,7 @@ binding       the methods that a patched module gets, by its `state`, and how th
 bytecode      a function as steps, if all its instructions are on a list
 interpreting  runs those steps
 deferring     puts off the calls of the operation table, for as long as all that runs is `understood`
+copies        of their inputs, while another module runs
 probing       what one such call gives and saves
 launching     runs the calls that were put off, once a result is needed
 fusing        the waiting calls as one of the backend's stretches

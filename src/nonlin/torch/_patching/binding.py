@@ -34,7 +34,7 @@ from nonlin.torch._patching.state import (
 
 _MOST_CASES = 256
 # By a module's id and its kinds of input, whether it is left to PyTorch: a lone relu is, and so is any module that has
-# run no kernel in inference. The first answer stands, so that a checkpoint's two runs agree.
+# run no kernel in inference. Not under saved-tensor hooks: a checkpoint's two runs have to save in the same order.
 _left: dict[int, tuple[dict[Any, bool], object]] = {}
 
 
@@ -60,7 +60,7 @@ def _fused(module: nn.Module, cls: type[nn.Module], name: str, args: Any, kwargs
     run = Run(own_dropout=DROPOUT in features, defers=defers, is_watched=is_watched, precision=precision_in(features))
     infers = not torch.is_grad_enabled()
     is_simple = len(args) == 1 and not (kwargs or DROPOUT in features) and (infers or not private.children(module))
-    if not is_simple or type(x := args[0]) is not Tensor or x.is_nested:
+    if not is_simple or type(x := args[0]) is not Tensor or x.is_nested or is_saving_watched():
         return run.result(method, [module, *args], kwargs)
     block = _recompute.current()
     cases, has_recipe = _cases_of(module), block and block.has_recipe(x)

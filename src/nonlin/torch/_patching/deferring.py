@@ -27,6 +27,7 @@ from nonlin._frontends.torch.context import PLAIN_TYPES, is_plain
 from nonlin._functions import dropout
 from nonlin.torch._patching import state, understood
 from nonlin.torch._patching.bytecode import NULL, Code
+from nonlin.torch._patching.copies import Copies
 from nonlin.torch._patching.fusing import Waiting, chain_to, is_large
 from nonlin.torch._patching.interpreting import Keywords
 from nonlin.torch._patching.launching import Launcher, hidden, is_saving_watched, unseen
@@ -194,12 +195,12 @@ class Run(Launcher):
             elif is_saving_watched() and (y := self._shown(module, args, kwargs, given)) is not NULL:
                 return y
         given = self._real(given)
-        for each in self._waiting(()):
-            if each.value is None:
-                self._outlast(module, each)
+        spares = [spare for each in self._waiting(()) if each.value is None and (spare := self._outlast(module, each))]
         self._update(())
         had_gradients = torch.is_grad_enabled()
         y = module(*given[: len(args)], **dict(zip(kwargs, given[len(args) :], strict=True)))
+        for each in spares:
+            each.use_if_written()
         if torch.is_grad_enabled() is not had_gradients:
             with torch.set_grad_enabled(had_gradients):
                 self._settle(())
@@ -235,20 +236,25 @@ class Run(Launcher):
         if form_of(seen)._replace(strides=()) != y.call.result._replace(strides=()):
             return seen
         y.seen = seen
+        self._updating += [y] if y.call.updates else []  # so that it is launched when it would have been
         return y
 
-    def _outlast(self, module: nn.Module, waiting: Waiting) -> None:
-        """An activation may wait for the second tensor of a gate. Its inputs are copied if the module might write."""
+    def _outlast(self, module: nn.Module, waiting: Waiting) -> Copies | None:
+        """An activation may wait for the second tensor of a gate. Its inputs are copied if the module might write.
+
+        A kernel saves otherwise with copies, so a hook that a checkpoint's other run may lack gets only spare ones.
+        """
         members, inputs, _ = chain_to(waiting)
-        large = [x for x in inputs if isinstance(x, Tensor) and 2 * x.numel() >= waiting.call.result.shape.numel()]
+        with unseen():
+            large = [x for x in inputs if isinstance(x, Tensor) and 2 * x.numel() >= waiting.call.result.shape.numel()]
         if len(large) != 1 or any(each.call.updates for each in members):
             self._force(waiting, ())
-        elif waiting.seen is None and not understood.writes_nothing(module):
-            with unseen():
-                copies = {id(x): x.clone() for x in inputs if isinstance(x, Tensor)}
-            for each in members:
-                operands = (x.value if type(x) is Waiting and x.value is not None else x for x in each.operands)
-                each.operands = [copies.get(id(x), x) for x in operands]
+        elif not (is_harmless := understood.writes_nothing(module)) or private.has_hooks(module):
+            copies = Copies(members, inputs, is_spare=(is_spare := is_harmless and is_saving_watched()))
+            if is_spare:
+                return copies
+            copies.use()
+        return None
 
     def _settle(self, held: Sequence[Any]) -> None:
         if self._is_trial():

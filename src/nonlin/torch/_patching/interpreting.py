@@ -21,6 +21,10 @@ class Frame:
     stack: list[Any] = field(default_factory=list)
     position: int = 0  # of the next step
 
+    def needed(self) -> frozenset[str]:
+        """The variables that may be read after the step that is running, whichever way that goes."""
+        return self.code.live[self.position - 1]
+
 
 class Interpreter(ABC):
     """A subclass may let values stand for others. They get no farther than these frames but through its own methods."""
@@ -52,7 +56,7 @@ class Interpreter(ABC):
         """The values that a later step may read."""
         for frame in self.frames:
             yield from frame.stack
-            yield from map(frame.variables.get, frame.code.live[frame.position])
+            yield from map(frame.variables.get, frame.needed())
 
     def frame(self, function: Any, code: Code, args: Sequence[Any], kwargs: Keywords) -> Frame | None:
         """None if the arguments do not fit."""

@@ -72,7 +72,7 @@ class Launcher(Interpreter):
         y = self._launch(last)
         for frame in self.frames:  # a spent one would hold its operands
             for name, value in [*frame.variables.items()]:
-                if type(value) is Waiting and value.value is None and name not in frame.code.live[frame.position]:
+                if type(value) is Waiting and value.value is None and name not in frame.needed():
                     del frame.variables[name]
         return y
 
@@ -140,6 +140,6 @@ class _Overwritten(torch.autograd.Function):
 
 def _written(x: Tensor, y: Tensor) -> Tensor:
     x = _Overwritten.apply(x, y) if x.data_ptr() == y.data_ptr() else x.copy_(y)
-    if (block := _recompute.keeper()) and block.ledger.recomputed(y):
-        block.ledger.add(lambda y: y, [y], x)
+    if block := _recompute.keeper():
+        block.ledger.pass_on(y, lambda y: y, [y], x)
     return x

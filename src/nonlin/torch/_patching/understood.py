@@ -108,8 +108,9 @@ def only_runs_forward(module: nn.Module) -> bool:
 
 
 def writes_nothing(module: nn.Module) -> bool:
+    """Hooks aside."""
     is_linear = type(module) is nn.Linear and nn.Linear.forward is _LINEAR and is_genuine(nn.functional.linear)
-    return is_linear and "forward" not in vars(module) and only_runs_forward(module) and not private.has_hooks(module)
+    return is_linear and "forward" not in vars(module) and only_runs_forward(module)
 
 
 def is_batch_norm(module: nn.Module) -> bool:

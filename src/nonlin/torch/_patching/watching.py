@@ -52,8 +52,7 @@ class Shield:
             if private.saving.is_at(tensor, version) and (saved := ledger.shared(tensor)):
                 box[0] = saved
         self._boxes.clear()
-        if ledger.recomputed(unused):  # so y's readers must save nothing either
-            ledger.add(Kept(y).unpack, [], y)
+        ledger.pass_on(unused, Kept(y).unpack, [], y)  # so that y's readers save what those of `unused` would
 
     def close(self) -> None:
         """Each saved tensor holds on to this."""
