@@ -11,7 +11,7 @@ PIN_torch-2.11 := 'torch==2.11.*'
 PIN_torch-newest := torch
 TORCH_TESTS := tests/pytorch tests/modules tests/gpu tests/operations tests/reductions tests/definitions/test_calls.py \
 	tests/activations/test_gradients.py tests/activations/test_special_values.py tests/frontends/test_layouts.py \
-	tests/frontends/test_repeated_calls.py tests/shipping/test_demo.py
+	tests/frontends/test_repeated_calls.py
 TORCH_SLICE := tests/pytorch/test_eager.py tests/pytorch/test_modes.py tests/pytorch/test_prepared.py \
 	tests/pytorch/test_private.py tests/pytorch/test_transforms.py tests/modules/test_patch.py \
 	tests/modules/test_reach.py tests/modules/test_fidelity.py tests/modules/test_recompute.py \
@@ -19,6 +19,7 @@ TORCH_SLICE := tests/pytorch/test_eager.py tests/pytorch/test_modes.py tests/pyt
 	tests/pytorch/test_saving.py tests/operations/test_foreign_calls.py tests/pytorch/test_framed_modes.py \
 	tests/pytorch/test_framed_transforms.py tests/modules/test_function_modules.py
 # With the fallbacks forced, the backend fuses nothing.
+BACKEND_TESTS := tests/compiling tests/shipping/test_demo.py
 BACKEND_SLICE := tests/compiling/test_backend.py tests/compiling/test_contract.py tests/compiling/test_checkpoints.py
 JAX_TESTS := tests/frontends/test_jax.py
 
@@ -58,10 +59,10 @@ test-tensorflow: .venv-tensorflow/.ready
 	.venv-tensorflow/bin/pytest -q tests_tensorflow
 
 test-versions: $(READY) .venv-torch-2.8/.ready .venv-torch-2.11/.ready .venv-torch-newest/.ready
-	$(call parallel,.venv-torch-2.8) $(TORCH_TESTS) tests/compiling $(JAX_TESTS)
-	$(call parallel,.venv-torch-2.11) $(TORCH_TESTS) tests/compiling
-	$(call parallel,.venv) $(TORCH_TESTS) tests/compiling
-	$(call parallel,.venv-torch-newest) $(TORCH_TESTS) tests/compiling
+	$(call parallel,.venv-torch-2.8) $(TORCH_TESTS) $(BACKEND_TESTS) $(JAX_TESTS)
+	$(call parallel,.venv-torch-2.11) $(TORCH_TESTS) $(BACKEND_TESTS)
+	$(call parallel,.venv) $(TORCH_TESTS) $(BACKEND_TESTS)
+	$(call parallel,.venv-torch-newest) $(TORCH_TESTS) $(BACKEND_TESTS)
 	NONLIN_TORCH_FALLBACKS=all $(call parallel,.venv-torch-newest) $(TORCH_TESTS)
 	$(call parallel,.venv-torch-newest) -m long tests/pytorch/test_private.py
 

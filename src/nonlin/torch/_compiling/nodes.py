@@ -32,7 +32,7 @@ PRODUCTS = frozenset({
 
 _UNKNOWN_SIZE = 1024  # of an axis whose size depends on data
 # Lines of these say less than the line that calls them. PyTorch's Transformer has whole layers, as a user's file would.
-_LIBRARY_FILE = r"[/\\](nonlin[/\\]|torch[/\\]nn[/\\](functional|modules[/\\](?!transf)))"
+_LIBRARY_FILE = r"[/\\](nonlin[/\\]|torch[/\\](_dynamo|nn[/\\](functional|modules[/\\](?!transf))))"
 _HOMES = (torch, functional, torch.special, torch.linalg, torch.fft, torch.Tensor)
 # Beside the functions that are named after an operator of ATen.
 _IN_PYTHON = frozenset({
@@ -145,11 +145,12 @@ def name(node: Node) -> str:
 
 
 def place(node: Node) -> str:
-    """The innermost line of the user's source, or failing that of PyTorch's, or else the module's name."""
+    """The innermost line of the user's source, or failing that the module's name, or else a line of PyTorch's."""
     frames = re.findall(r'File "(.+?)", line (\d+)', node.meta.get("stack_trace") or "")
     own = [each for each in frames if not re.search(_LIBRARY_FILE, each[0])]
-    modules = [re.sub(r"^L\['\w+'\]\.?", "", path) for path, _ in node.meta.get("nn_module_stack", {}).values()]
-    return ":".join((own or frames)[-1]) if frames else f"module:{modules[-1]}" if any(modules) else "?"
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]  # as L['self']._modules['0'].norm
+    modules = [".".join(each for each in re.findall(r"\w+", path)[2:] if each != "_modules") for path in paths]
+    return ":".join((own or [("module", name) for name in modules if name] or frames or [("?",)])[-1])
 
 
 @cache
