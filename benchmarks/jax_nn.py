@@ -1,6 +1,6 @@
 """Time nonlin beside jax.nn under `jax.jit`, forward and forward with backward. A ratio above 1 favours nonlin.
 
-python benchmarks/jax_nn.py [--size 1048576] [--dtype float32] [--precision fast]
+python benchmarks/jax_nn.py [--size 1048576] [--dtype float32]
 """
 
 import argparse
@@ -55,28 +55,27 @@ def seconds(functions: Sequence[Callable[..., Any]], args: Sequence[Any], rounds
     return [min(own) for own in times]
 
 
+def ratios(pair: tuple[Function, Function], x: Any, rounds: int) -> list[float]:
+    both = seconds([*map(with_backward, pair)], [x, jnp.cos(pair[0](x))], rounds)
+    return [theirs / ours for ours, theirs in (seconds(pair, [x], rounds), both)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--size", type=int, default=1 << 20)
     parser.add_argument("--dtype", default="float32")
-    parser.add_argument("--precision", default="default")
     parser.add_argument("--rounds", type=int, default=31)
     parser.add_argument("--only", nargs="+", metavar="NAME")
     options = parser.parse_args()
     jax.config.update("jax_enable_x64", options.dtype == "float64")
 
     x = 3 * jax.random.normal(jax.random.key(0), (max(options.size // 1024, 1), 1024), options.dtype)
-    print(f"{'':12} {'forward: nonlin, jax.nn (µs), ratio':>36} {'with backward':>28}")
-    ratios: list[list[float]] = [[], []]
-    for name, pair in pairs(options.precision).items():
-        if options.only is None or name in options.only:
-            forward = seconds(pair, [x], options.rounds)
-            both = seconds([*map(with_backward, pair)], [x, jnp.cos(pair[0](x))], options.rounds)
-            cells = [f"{ours * 1e6:10.0f} {theirs * 1e6:8.0f} {theirs / ours:8.2f}" for ours, theirs in (forward, both)]
-            print(f"{name:20}", *cells, flush=True)
-            for column, (ours, theirs) in zip(ratios, (forward, both), strict=True):
-                column.append(theirs / ours)
-    print(f"{'geometric mean':20}", *(f"{statistics.geometric_mean(column):28.2f}" for column in ratios))
+    print("| Function | Forward | with backward | Fast, forward | with backward |\n|---|--:|--:|--:|--:|")
+    tiers, rows = [pairs("default"), pairs("fast")], []
+    for name in options.only or tiers[0]:
+        rows.append([ratio for tier in tiers for ratio in ratios(tier[name], x, options.rounds)])
+        print(f"| {name} |", *(f"{each:.2f}× |" for each in rows[-1]), flush=True)
+    print("| Geometric mean |", *(f"{statistics.geometric_mean(each):.2f}× |" for each in zip(*rows, strict=True)))
 
 
 if __name__ == "__main__":

@@ -4,8 +4,10 @@
     python benchmarks/models.py --models dac --variants backend inductor patched recompute
 
 Results are merged into benchmarks/models.json, the tables in docs/model-performance.md are rewritten from that, and
-missed targets are printed. Each variant has a process of its own, and they take turns step by step. Eager always runs,
-and a speed-up is only ever a ratio to the steps of the same run, so figures from different runs can stand in one table.
+missed targets are printed. `make generate` then brings the README and its chart up to date.
+
+Each variant has a process of its own, and they take turns step by step. Eager always runs, and a speed-up is only ever
+a ratio to the steps of the same run, so figures from different runs can stand in one table.
 """
 
 import argparse
@@ -14,6 +16,7 @@ import json
 import multiprocessing
 import os
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -24,12 +27,15 @@ from typing import Any
 
 import torch
 import transformers
-from models_report import INFERRING, STEADY, TITLES, Figures, misses, rewrite
+from models_targets import Figures, misses
 from models_zoo import MODELS, Task
 from torch.multiprocessing.reductions import StorageWeakRef
 
 HERE = Path(__file__).parent
 MIB = 2**20
+VARIANTS = "eager", "backend", "inductor", "patched", "recompute"
+INFERRING = "eager", "backend", "patched"
+STEADY = "steady "  # before a task that is timed once glibc has been told to keep freed memory
 BACKENDS = {"backend": "nonlin", "inductor": "inductor"}
 
 
@@ -171,13 +177,25 @@ def measure(model: str, variants: list[str], budget: float) -> dict[str, Figures
             "threads": torch.get_num_threads(),
             "versions": f"torch {torch.__version__}, transformers {transformers.__version__}",
         }
+    from nonlin._cli.bench.session import host  # not at the top, where each worker would import nonlin early
+
+    results["eager"] |= {"title": MODELS[model].__doc__, "hardware": host()}
     return results
+
+
+def rewrite(page: Path, results: dict[str, dict[str, Figures]]) -> None:
+    sys.path.insert(0, str(HERE.parent / "tools"))
+    from generated import replace_section
+    from reporting.models import sections
+
+    for name, text in sections(results).items():
+        replace_section(page, name, text)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--models", nargs="*", choices=MODELS, default=list(MODELS), help="none: just rewrite the page")
-    parser.add_argument("--variants", nargs="+", choices=TITLES, default=["backend"])
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=["backend"])
     parser.add_argument(
         "--seconds", type=float, default=15, help="of timing for each model; at least 3 steps are timed"
     )
@@ -186,7 +204,7 @@ def main() -> None:
     options = parser.parse_args()
 
     results = json.loads(options.json.read_text(encoding="utf-8")) if options.json.exists() else {}
-    variants = [variant for variant in TITLES if variant == "eager" or variant in options.variants]
+    variants = [variant for variant in VARIANTS if variant == "eager" or variant in options.variants]
     for model in options.models:
         measured, kept = measure(model, variants, options.seconds), results.setdefault(model, {})
         for variant, figures in measured.items():

@@ -8,7 +8,6 @@ any kernel has narrow accesses, local memory, atomics, an inexact instruction or
 """
 
 import argparse
-import re
 import sys
 from collections.abc import Iterator
 from itertools import product
@@ -16,6 +15,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from generated import replace_section, table
 from gpu_reporting import layers
 
 import nonlin
@@ -67,15 +67,15 @@ def check_layer(layer: Layer, target: str, dtype: str) -> int:
     return failures
 
 
-def table(cells: dict[tuple[str, str, str], Cell]) -> str:
+def counts(cells: dict[tuple[str, str, str], Cell]) -> str:
     def text(count: float, budget: int) -> str:
-        return f"**{count:.0f}** / {budget}" if round(count) > budget else f"{count:.0f} / {budget}"
+        return f"**{count:.0f}**" if round(count) > budget else f"{count:.0f}"
 
-    columns = list(product(TABLE_DTYPES, PASSES))
-    rows = [["Function", *map(" ".join, columns)], ["---", *["---:"] * len(columns)]]
-    for label in dict.fromkeys(label for label, _, _ in cells):
-        rows.append([label, *(text(*cells[label, dtype, direction]) for dtype, direction in columns)])
-    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    rows = [
+        [label, *(" / ".join(text(*cells[label, dtype, each]) for each in PASSES) for dtype in TABLE_DTYPES)]
+        for label in dict.fromkeys(label for label, _, _ in cells)
+    ]
+    return table(["Function", *TABLE_DTYPES], rows)
 
 
 def main() -> int:
@@ -110,8 +110,7 @@ def main() -> int:
         failures += check_layer(named[name], target, dtype)
 
     if cells and set(options.names) >= set(nonlin.catalog()) and set(TABLE_DTYPES) <= set(options.dtypes):
-        page = PAGE.read_text(encoding="utf-8")
-        PAGE.write_text(re.sub(r"(?m)^\| Function \| bfloat16 .*\n(\|.*\n)*", table(cells), page), encoding="utf-8")
+        replace_section(PAGE, "instructions", counts(cells))
     print(f"{failures} kernels with faults")
     return int(failures > 0)
 

@@ -8,7 +8,7 @@ To add a section, write a module with a `SECTION`, and name it in `SECTIONS`. It
 """
 
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 # Those that need the GPU to themselves run in this order. The last has the most items, and gets the time that is left.
@@ -47,9 +47,3 @@ def load(name: str) -> Section:
         raise ValueError(f"a section must be one of {', '.join(SECTIONS)}, or package.module, got {name!r}")
     section: Section = importlib.import_module(name if "." in name else f"{__name__}.{name}").SECTION
     return section
-
-
-def table(header: Sequence[str], rows: Sequence[Sequence[str]], labels: int = 1) -> str:
-    """The columns after the first `labels` hold numbers."""
-    rule = ["---"] * labels + ["---:"] * (len(header) - labels)
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))

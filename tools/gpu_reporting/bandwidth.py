@@ -3,8 +3,9 @@
 from statistics import median
 
 import torch
+from generated import table
 
-from gpu_reporting import Figures, Item, Results, Section, Settings, device, table
+from gpu_reporting import Figures, Item, Results, Section, Settings, device
 from nonlin._cli.bench import MODES, contenders, session
 from nonlin._cli.bench.contenders import Problem
 from nonlin._cli.bench.workloads import workloads

@@ -6,9 +6,10 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 import torch
+from generated import table
 
 import nonlin
-from gpu_reporting import Figures, Item, Results, Section, Settings, device, table
+from gpu_reporting import Figures, Item, Results, Section, Settings, device
 from nonlin._backends.cpu.availability import can_compile
 from nonlin._cli.bench.contenders import Problem
 from nonlin._cli.bench.workloads import CHANNELS, Workload, workloads

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 from formulas import CASES, step
+from generated import table
 
 import nonlin
-from gpu_reporting import Figures, Item, Results, Section, Settings, device, table
+from gpu_reporting import Figures, Item, Results, Section, Settings, device
 from nonlin._cli.bench import timing
 
 _NAMES = ("spiking neuron", "clamped SwiGLU", "DyT", "rational 5/4", "LSTM gates")

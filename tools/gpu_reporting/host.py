@@ -1,6 +1,8 @@
 """What a call costs the host, on a tensor so small that the device keeps up."""
 
-from gpu_reporting import Figures, Item, Results, Section, Settings, device, table
+from generated import table
+
+from gpu_reporting import Figures, Item, Results, Section, Settings, device
 from nonlin._cli.bench import MODES, session, timing
 
 _FUNCTIONS = ("relu", "silu", "gelu", "leaky_relu", "prelu", "swiglu")

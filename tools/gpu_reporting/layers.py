@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from generated import table
 
 import nonlin
-from gpu_reporting import Figures, Item, Results, Section, Settings, device, table
+from gpu_reporting import Figures, Item, Results, Section, Settings, device
 from nonlin._cli.bench import timing
 from nonlin._cli.bench.layers import LAYERS, Layer
 

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 import torch
+from generated import table
 
-from gpu_reporting import Figures, Item, Results, Section, Settings, device, table
+from gpu_reporting import Figures, Item, Results, Section, Settings, device
 from nonlin._cli.bench import contenders
 from nonlin._cli.bench.contenders import Problem, Run
 
